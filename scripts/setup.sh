@@ -1,0 +1,101 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: makes the environments and the build, each only when out of date.
+# Progress goes to standard error, so that standard output is waybill's alone.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+environments=${WAYBILL_ENV_DIR:-$root/.env}
+preset=${WAYBILL_PRESET:-release}
+build_dir=$root/build/$preset
+
+fail() {
+  printf 'waybill: %s\n' "$1" >&2
+  exit 1
+}
+
+# locked DIRECTORY COMMAND...: scripts that start together take turns, and the later find no work.
+locked() {
+  mkdir -p "$1"
+  (
+    flock 9
+    "${@:2}" 9>&-
+  ) 9>"$1/.lock"
+}
+
+find_installer() {
+  local name
+  for name in micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}"; do
+    if type -P "$name"; then return; fi
+  done
+  fail "set-up needs micromamba, mamba or conda, and none is on PATH. To get micromamba, run
+  \"\${SHELL}\" <(curl -L micro.mamba.pm/install.sh)
+then open a new shell and try again."
+}
+
+# install_environment NAME FILE [PACKAGE...]
+install_environment() {
+  local prefix=$environments/$1 file=$2 wanted installer packages requirements
+  wanted=$(cat "$file" && echo "$prefix ${*:3}")
+  if [[ -f $prefix/.installed && $(<"$prefix/.installed") == "$wanted" ]]; then return; fi
+  installer=$(find_installer)
+  echo "waybill: installing the $1 environment in $prefix" >&2
+  # The three installers agree on package arguments, but not on how they read a file.
+  mapfile -t packages < <(sed -n 's/^  - \([^ :]*\)\( *#.*\)\{0,1\}$/\1/p' "$file")
+  mapfile -t requirements < <(sed -n 's/^      - \([^ ]*\).*/\1/p' "$file")
+  rm -rf "$prefix"
+  "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+    "${packages[@]}" "${@:3}" >&2
+  if ((${#requirements[@]} > 0)); then
+    "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore "${requirements[@]}" >&2
+  fi
+  echo "$wanted" >"$prefix/.installed"
+}
+
+installed_nvcc() {
+  local path
+  for path in "${CUDACXX:-}" "${CUDA_HOME:-}/bin/nvcc" nvcc /usr/local/cuda/bin/nvcc; do
+    if type -P "$path"; then return; fi
+  done
+}
+
+use_build_environment() {
+  local nvcc toolkit=()
+  nvcc=$(installed_nvcc)
+  # gcc 15 needs nvcc 13. A machine with a driver but no such toolkit gets conda-forge's.
+  if [[ -n $nvcc && $("$nvcc" --version) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] < 13)); then
+    nvcc=
+  fi
+  if [[ -z $nvcc && -e /dev/nvidiactl ]]; then
+    toolkit=(cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-cudart-static cuda-cccl cuda-driver-dev)
+    nvcc=$environments/build/bin/nvcc
+  fi
+  locked "$environments" install_environment build "$root/environment.yml" "${toolkit[@]}"
+  export WAYBILL_PREFIX=$environments/build WAYBILL_NVCC=$nvcc
+}
+
+use_test_environment() {
+  locked "$environments" install_environment test "$root/tests/environment.yml"
+  export PATH=$environments/test/bin:$PATH
+}
+
+# Runs a build tool with the environment's compilers, whatever the caller's shell has set.
+with_toolchain() {
+  env -u CFLAGS -u CXXFLAGS -u LDFLAGS -u CPATH -u LD_LIBRARY_PATH \
+    PATH="$WAYBILL_PREFIX/bin:$PATH" CCACHE_BASEDIR="$root" "$@"
+}
+
+run_build() {
+  # Changed packages keep their old file times, so a new environment needs a new configuration.
+  if ! cmp -s "$WAYBILL_PREFIX/.installed" "$build_dir/.configured"; then
+    echo "waybill: building in $build_dir; the first time takes some minutes" >&2
+    with_toolchain cmake -S "$root" --preset "$preset" --fresh --log-level=NOTICE >&2
+    cp "$WAYBILL_PREFIX/.installed" "$build_dir/.configured"
+  fi
+  with_toolchain ninja -C "$build_dir" -j "${WAYBILL_JOBS:-$(nproc)}" "$@" |
+    sed -u -e '/^ninja: \(no work to do\|Entering directory\)/d' -e '/Re-checking globbed/d' >&2
+}
+
+# build TARGET...
+build() {
+  use_build_environment
+  locked "$build_dir" run_build "$@"
+}
