@@ -1,0 +1,1 @@
+waybill_module(quant USES base)

@@ -1,0 +1,47 @@
+// What a value of --quantization means. docs/quantization.md has the arithmetic.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/arithmetic.h"
+
+namespace waybill {
+
+// Consecutive inputs that share one weight scale and one rotation. Rows are padded with zeros to
+// whole groups.
+constexpr int kGroupSize = 128;
+
+constexpr int GroupsOf(int inputs) { return CeilDiv(inputs, kGroupSize); }
+
+enum class Element : uint8_t { kBf16, kE4m3, kInt8, kInt4 };
+
+// What shares a scale when a value is quantized. A block is 128 rows of one group, for weights
+// only.
+enum class Span : uint8_t { kGroup, kRow, kBlock };
+
+// Packed weights hold one scale a group whatever their span, which matters only to the packer.
+struct Scheme {
+  Element weight = Element::kBf16;
+  Span weight_span = Span::kGroup;
+  Element activation = Element::kBf16;  // bf16 rows have no scale.
+  Span activation_span = Span::kGroup;
+  bool rotated = false;
+
+  bool operator==(const Scheme&) const = default;
+};
+
+// The router, the embedding and the head are never quantized.
+struct Quantization {
+  std::string name = "bf16";
+  Scheme experts;
+  Scheme dense;  // Attention's projections, dense FFNs and shared experts.
+};
+
+// `value` is that of --quantization: empty, a name, or FastDeploy's JSON with `mix_quant`.
+// `group_size` is that of --quant-group-size: -1, 128, or 0 for the scheme's own. It sets the span
+// of the routed experts' activations. Throws ConfigError.
+Quantization ParseQuantization(std::string_view value, int group_size = 0);
+
+}  // namespace waybill

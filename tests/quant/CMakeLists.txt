@@ -1,0 +1,1 @@
+waybill_test(quant waybill_quant)
