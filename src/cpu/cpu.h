@@ -1,0 +1,24 @@
+// The CPU back end's only public header.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+
+namespace waybill::cpu {
+
+// No option changes a bit of any result.
+struct Options {
+  int threads = 0;          // 0: as many as the affinity mask and the CPU quota allow.
+  std::string simd_target;  // One of SimdTargets(); empty for the best.
+};
+
+// Highway's names of the instruction sets that this build and this processor share, best first.
+std::vector<std::string> SimdTargets();
+
+// Throws ConfigError.
+std::unique_ptr<Device> MakeDevice(const Options& options = {});
+
+}  // namespace waybill::cpu

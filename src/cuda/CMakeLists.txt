@@ -1,0 +1,1 @@
+waybill_module(cuda USES device)

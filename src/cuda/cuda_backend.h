@@ -1,0 +1,26 @@
+// The Hopper back end's only public header. It exists in builds without CUDA too.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "device/device.h"
+
+namespace waybill::cuda {
+
+struct Availability {
+  bool gpu_present = false;
+  std::string obstacle;  // Why MakeDevice() would fail, with the remedy; empty if it would not.
+};
+
+Availability Probe();
+
+// No option changes a bit of any result.
+struct Options {
+  bool graphs = true;
+};
+
+// Uses the first GPU of CUDA_VISIBLE_DEVICES. Throws ConfigError with Probe()'s obstacle.
+std::unique_ptr<Device> MakeDevice(const Options& options = {});
+
+}  // namespace waybill::cuda

@@ -1,0 +1,1 @@
+waybill_module(device USES base quant)

@@ -1,0 +1,98 @@
+// What the decoder tells a back end: its shape once, and each half-layer's weights at every use.
+// docs/numerics.md says where each result is rounded.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "device/weights.h"
+#include "quant/scheme.h"
+
+namespace waybill {
+
+// Pair i of each head turns by position * frequencies[i], a product taken in fp32.
+struct Rope {
+  std::vector<float> frequencies;
+  bool interleaved = false;  // Pair i is (2i, 2i + 1), not (i, i + pairs).
+  float magnitude = 1;       // Multiplies the cosine and the sine.
+};
+
+struct DecoderShape {
+  int vocabulary = 0;
+  int hidden = 0;
+  int layers = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  int dense_width = 0;  // Of the widest dense FFN or shared expert; 0 if there is none.
+  int moe_layers = 0;   // When 0, so are the next three.
+  int experts = 0;
+  int top_k = 0;
+  int expert_width = 0;
+  Rope rope;
+  float norm_epsilon = 0;
+  float embedding_scale = 1;
+  float attention_scale = 1;
+  float residual_scale = 1;
+  float logit_divisor = 1;
+  Quantization quantization;
+};
+
+struct Linear {
+  Matrix weights;
+  Vector bias;  // Optional.
+};
+
+struct AttentionBlock {
+  int layer = 0;  // Whose K and V in each page.
+  Vector norm;
+  Linear qkv;
+  Vector q_norm, k_norm;  // Both or neither; each is one head wide.
+  Linear out;
+};
+
+struct Mlp {
+  Linear gate_up;
+  Linear down;
+
+  explicit operator bool() const { return static_cast<bool>(down.weights); }
+};
+
+struct DenseBlock {
+  Vector norm;
+  Mlp mlp;
+};
+
+enum class Gate : uint8_t { kSoftmax, kSigmoid };
+
+// With s the gate of the router's logits, the experts are the top_k of s + bias, listed by falling
+// value with ties to the lower id. Without a bias they are ranked by the logits themselves. A NaN
+// ranks last, so ids are always distinct and in range.
+struct Router {
+  Matrix weights;
+  Vector bias;  // Optional.
+  Gate gate = Gate::kSoftmax;
+  // The experts are cut into equal runs, each scored by the sum of its two largest s + bias. Only
+  // those of the best `kept_runs` can be chosen.
+  int runs = 1;
+  int kept_runs = 1;
+  // An expert's weight is scale * (s / max(sum of the chosen s, least_sum)), or scale * s.
+  bool normalize = true;
+  float least_sum = 1e-20f;
+  float scale = 1;
+};
+
+struct MoeBlock {
+  int moe_layer = 0;  // Its place in a row of routes.
+  Vector norm;
+  Router router;
+  Matrix gate_up, down;  // Of all routed experts.
+  Mlp shared;            // Optional.
+};
+
+struct HeadBlock {
+  Vector norm;
+  Matrix weights;  // bf16. May be the embedding itself.
+};
+
+}  // namespace waybill
