@@ -1,0 +1,56 @@
+// Every kernel of a step may start while the one before it still runs (programmatic dependent
+// launch). A kernel lets its successor start only from within AwaitPrevious(), so before that call
+// it may read weights, the step's table, and whatever was written two or more kernels ago.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+
+#include "cuda/check.h"
+
+namespace waybill::cuda {
+
+// Call before reading the previous kernel's output, writing anything or returning.
+__device__ inline void AwaitPrevious() {
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+}
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  unsigned cluster = 1;  // Blocks along x.
+};
+
+// The most shared memory that a block may have, static and dynamic together.
+constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
+
+// Lets a kernel take all the shared memory it asks for. Every kernel gets the same split between
+// shared memory and L1, since an SM must drain to change it, and then nothing overlaps.
+inline void Prepare(const void* kernel) {
+  cudaFuncAttributes attributes;
+  Check(cudaFuncGetAttributes(&attributes, kernel));
+  if (attributes.preferredShmemCarveout == cudaSharedmemCarveoutMaxShared) return;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(kMaxSharedBytes - attributes.sharedSizeBytes)));
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared));
+}
+
+template <class... Parameters, class... Arguments>
+void Launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream,
+            const Arguments&... arguments) {
+  Prepare(reinterpret_cast<const void*>(kernel));
+  std::array<cudaLaunchAttribute, 2> attributes = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  const cudaLaunchConfig_t config = {shape.grid, shape.block,       shape.shared_bytes,
+                                     stream,     attributes.data(), shape.cluster > 1 ? 2u : 1u};
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace waybill::cuda
