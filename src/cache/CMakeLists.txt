@@ -1,0 +1,1 @@
+waybill_module(cache USES base PRIVATE PkgConfig::xxhash)

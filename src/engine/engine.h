@@ -1,0 +1,110 @@
+// The public C++ API. An engine works on token ids: text and stores belong to its callers.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/errors.h"
+#include "device/blocks.h"
+#include "engine/options.h"
+#include "scheduler/request.h"
+
+namespace waybill {
+
+class Tokenizer;
+
+// Too many requests are waiting. The server answers 429.
+class QueueFullError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The engine has failed and serves no more. The server answers 503.
+class EngineFailedError : public Error {
+ public:
+  using Error::Error;
+};
+
+// What never changes while an engine lives.
+struct EngineInfo {
+  EngineOptions options;
+  std::string model_type;
+  std::string device;
+  DecoderShape shape;           // A row of a trace is [shape.moe_layers][shape.top_k].
+  std::vector<int> moe_layers;  // The index, among all layers, of each MoE layer.
+  std::vector<TokenId> eos_tokens;
+  SamplingParams sampling_defaults;            // From generation_config.json; for callers to apply.
+  std::shared_ptr<const Tokenizer> tokenizer;  // Null if dummy weights come without one.
+
+  // The limits in force.
+  int max_model_len = 0;  // Of a prompt and its output together.
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
+  int64_t max_total_tokens = 0;
+};
+
+struct EngineStats {
+  // Now.
+  int running = 0;         // Choices that hold pages.
+  int waiting = 0;         // All other open choices.
+  double cache_usage = 0;  // The share of pages that are held, from 0 to 1.
+
+  // Since the start.
+  int64_t prompt_tokens = 0;  // Counted once for a request, cached ones included.
+  int64_t cached_tokens = 0;
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+  int64_t steps = 0;
+  int64_t rows = 0;
+  double step_seconds = 0;    // Planning, running, committing and delivering.
+  double device_seconds = 0;  // The running alone.
+  // Of those steps, the ones in which every sequence had one row.
+  int64_t decode_steps = 0;
+  int64_t decode_rows = 0;
+  double decode_seconds = 0;
+
+  int last_step_rows = 0;
+  double last_step_seconds = 0;
+};
+
+// Called on the step thread, for one update at a time and perhaps before Submit() returns. It must
+// only hand the update on, without blocking or throwing. It may call Submit() and Abort().
+using UpdateSink = std::function<void(Update)>;
+
+// Every method is thread-safe and returns without waiting for a step. Destruction ends the open
+// requests with kAbort.
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  virtual const EngineInfo& info() const = 0;
+
+  // Throws RequestError, QueueFullError or EngineFailedError, and then never calls the sink.
+  // Otherwise every choice gets its last update, whatever happens.
+  virtual RequestId Submit(Request request, UpdateSink sink) = 0;
+
+  // Ends the open choices with kAbort and their output so far, before the next step. Does nothing
+  // if the request has ended.
+  virtual void Abort(RequestId id) = 0;
+
+  virtual EngineStats Stats() const = 0;
+
+  // Why the engine cannot serve: it has failed, or a step is stuck. Empty while it is healthy.
+  virtual std::optional<std::string> Fault() const = 0;
+};
+
+// Loads the model and starts the step thread. Throws ConfigError or FileError.
+std::unique_ptr<Engine> MakeEngine(const EngineOptions& options);
+
+// One choice from its first token to its end.
+using Completion = Update;
+
+// Submits the requests together and waits for them. The result is [request][choice]. Throws as
+// Submit() does.
+std::vector<std::vector<Completion>> Complete(Engine& engine, std::vector<Request> requests);
+
+}  // namespace waybill

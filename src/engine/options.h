@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace waybill {
+
+enum class DeviceChoice : uint8_t { kAuto, kCuda, kCpu };
+
+// Messages call each field by its flag. What is left empty is chosen to suit the model and the
+// device. Only the weights, the quantization and the back end have a say in a result's bits.
+struct EngineOptions {
+  std::filesystem::path model;  // A local folder.
+  DeviceChoice device = DeviceChoice::kAuto;
+  std::string quantization;    // As ParseQuantization() takes it.
+  int quant_group_size = 0;    // Likewise.
+  bool dummy_weights = false;  // --load-format dummy: the folder needs only config.json.
+
+  std::optional<int> max_model_len;
+  std::optional<int> max_num_seqs;
+  std::optional<int> max_num_batched_tokens;  // Rows of one step.
+  std::optional<int64_t> max_total_tokens;    // Positions in the cache's pool.
+  double gpu_memory_utilization = 0.9;        // The share of the GPU's memory to fill.
+  int max_logprobs = 1024;
+  int max_queued_requests = 65536;
+
+  bool prefix_caching = true;
+  bool graphs = true;       // CUDA only.
+  int threads = 0;          // CPU only; 0 for all that the process may use.
+  std::string simd_target;  // CPU only; empty for the best.
+
+  // Of the seeds that are drawn for requests without one. If empty, they differ at every start.
+  std::optional<uint64_t> seed;
+  bool record_routes = false;  // Lets requests ask for traces. Refused for a dense model.
+};
+
+}  // namespace waybill
