@@ -19,3 +19,5 @@ if(WAYBILL_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+include(cmake/Install.cmake)

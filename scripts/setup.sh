@@ -99,3 +99,13 @@ build() {
   use_build_environment
   locked "$build_dir" run_build "$@"
 }
+
+# Brings the build folder's description up to date, and compiles nothing.
+configure() {
+  build build.ninja
+}
+
+# cached NAME: the value of that variable in CMake's cache.
+cached() {
+  sed -n "s/^$1:[A-Z]*=//p" "$build_dir/CMakeCache.txt"
+}

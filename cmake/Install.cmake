@@ -1,0 +1,35 @@
+# Each program is an install component of its own, with the libraries that it loads. scripts/bundle
+# picks among them; programs.txt in the build folder lists them all.
+
+function(waybill_find_programs folder result)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(type ${target} TYPE)
+    if(type STREQUAL EXECUTABLE)
+      list(APPEND ${result} ${target})
+    endif()
+  endforeach()
+  get_directory_property(children DIRECTORY ${folder} SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    waybill_find_programs(${child} ${result})
+  endforeach()
+  return(PROPAGATE ${result})
+endfunction()
+
+waybill_find_programs(${PROJECT_SOURCE_DIR} programs)
+list(JOIN programs "\n" program_lines)
+file(WRITE ${PROJECT_BINARY_DIR}/programs.txt "${program_lines}\n")
+
+# glibc and the NVIDIA driver must be the host's own.
+set(host_libraries "^ld-linux" "^lib(c|cuda|dl|m|mvec|pthread|resolv|rt|util)\\.so")
+
+foreach(program IN LISTS programs)
+  set_target_properties(${program} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+  install(TARGETS ${program} RUNTIME_DEPENDENCY_SET ${program} RUNTIME DESTINATION bin
+          COMPONENT ${program})
+  install(RUNTIME_DEPENDENCY_SET ${program} PRE_EXCLUDE_REGEXES ${host_libraries}
+          LIBRARY DESTINATION lib COMPONENT ${program})
+endforeach()
+
+install(DIRECTORY models/sums DESTINATION share/waybill/models COMPONENT data OPTIONAL)
+install(FILES LICENSE DESTINATION . COMPONENT data)
