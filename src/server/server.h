@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "device/sampling.h"
+#include "engine/options.h"
+#include "replay/config.h"
+
+namespace waybill {
+
+struct ServerOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;                  // 0 picks a free one.
+  std::optional<int> metrics_port;  // A second port, for /metrics and /health alone.
+  std::string api_key;              // If set, every other route demands it.
+  uint64_t max_body_bytes = uint64_t{512} << 20;
+
+  std::string served_model_name;  // If empty, the model's folder.
+  std::string chat_template;      // As ChatTemplate::Load() takes it.
+  LogprobMode logprobs_mode = LogprobMode::kRaw;
+  ReplayConfig replay;  // Turns EngineOptions::record_routes on when it is enabled.
+};
+
+// Binds the ports, logs "listening on http://HOST:PORT", loads the model while requests wait, and
+// serves until SIGINT or SIGTERM. It then aborts the open requests, answers them, and returns once
+// their traces are stored. Throws ConfigError or FileError, and only before it is ready.
+void Serve(const ServerOptions& options, EngineOptions engine_options);
+
+}  // namespace waybill
