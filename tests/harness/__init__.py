@@ -2,7 +2,7 @@
 
 from harness.locations import EMBEDDED_MODEL, ROOT, hub_model, program, shared_data
 from harness.server import Server, serve
-from harness.traces import read_trace, replay_flags, wait_for_file
+from harness.traces import read_trace, replay_flags
 
 __all__ = [
     "EMBEDDED_MODEL",
@@ -14,5 +14,4 @@ __all__ = [
     "replay_flags",
     "serve",
     "shared_data",
-    "wait_for_file",
 ]

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,12 @@ def replay_flags(store: Path, **options: Any) -> list[str]:
     return ["--routing-replay-config", json.dumps(config | options)]
 
 
-def wait_for_file(path: Path) -> Path:
-    """Traces are written off the step thread, so one may follow its reply."""
-    deadline = time.monotonic() + 60
-    while not path.exists():
-        assert time.monotonic() < deadline, f"{path} was never written"
-        time.sleep(0.02)
-    return path
-
-
 def read_trace(store: Path, rollout_id: str) -> np.ndarray:
-    """A stored trace of either layout as [rows, MoE layers, top-k], without its padding."""
-    folder = wait_for_file(store / rollout_id)
+    """A stored trace of either layout as [rows, MoE layers, top-k], without its padding.
+
+    There is no need to wait: a request's last reply means that its trace is stored.
+    """
+    folder = store / rollout_id
     fused = folder / f"{rollout_id}.pdtensor"
     if fused.exists():
         layers = _load(fused)
