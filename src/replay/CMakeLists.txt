@@ -1,0 +1,1 @@
+waybill_module(replay USES base cache PRIVATE Boost::headers)
