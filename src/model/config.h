@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/ids.h"
+#include "device/blocks.h"
+#include "quant/scheme.h"
+
+namespace waybill {
+
+// What generation_config.json suggests for the fields that a request leaves out.
+struct SamplingDefaults {
+  std::optional<float> temperature;
+  std::optional<int> top_k;  // 0 is off.
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+};
+
+// What a checkpoint's JSON files say about the model, checked, and in the same terms for every family.
+struct ModelConfig {
+  std::string model_type;
+  DecoderShape shape;
+  int context_length = 0;
+  std::vector<TokenId> eos_tokens;  // Rising, and in the vocabulary. The tokenizer may add one.
+  SamplingDefaults sampling;
+
+  std::vector<bool> is_moe;  // For each layer.
+  int ffn_width = 0;         // Of the other layers.
+  int shared_width = 0;      // Of a layer's shared experts together; 0 if there are none.
+  Router router;             // Without weights.
+  bool tied_head = false;
+  bool qk_norm = false;
+  bool qkv_bias = false;
+  bool out_bias = false;
+  bool mlp_bias = false;
+};
+
+// Reads config.json and, if the folder has one, generation_config.json. Throws FileError.
+ModelConfig ReadModelConfig(const std::filesystem::path& folder,
+                            const Quantization& quantization = {});
+
+}  // namespace waybill

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+
+#include "device/device.h"
+#include "model/config.h"
+#include "model/decoder_weights.h"
+#include "model/weight_table.h"
+
+namespace waybill {
+
+// What a Decoder allocates. Requires that the device supports the shape.
+size_t WeightBytes(const Device& device, const ModelConfig& config);
+
+// The one decoder of every family, with its weights. Must not outlive its device.
+class Decoder {
+ public:
+  // All weights start as zeros. Throws ConfigError if memory is short.
+  Decoder(Device& device, const ModelConfig& config);
+
+  // Quantizes the folder's safetensors into place. Throws FileError: before any weight is written
+  // if a file, name or shape is wrong, and part-way if a value is not finite or a file changes.
+  void Load(const std::filesystem::path& folder);
+
+  // For --load-format dummy: the same random weights every time, on every back end.
+  void Randomize();
+
+  // The Pass of every step.
+  void Forward(Operations& operations) const;
+
+ private:
+  Device& device_;
+  std::unique_ptr<Arena> arena_;
+  DecoderWeights weights_;
+  WeightTable table_;
+};
+
+}  // namespace waybill

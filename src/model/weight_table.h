@@ -1,0 +1,56 @@
+// Where each tensor of a checkpoint goes, by name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "device/device.h"
+#include "model/config.h"
+#include "model/decoder_weights.h"
+
+namespace waybill {
+
+struct MatrixPart {
+  Matrix matrix;
+  int index = 0;
+  int part = 0;
+};
+
+struct VectorPart {
+  Vector vector;
+  int first = 0;
+  int count = 0;
+};
+
+// What one call of Device::Put() fills.
+struct Slot {
+  std::variant<MatrixPart, VectorPart> place;
+  RandomValues dummy;
+
+  size_t elements() const;
+  // False if a value is not finite.
+  [[nodiscard]] bool Put(Device& device, const Values& values) const;
+};
+
+// A tensor whose values, in their own order, fill consecutive slots.
+struct TensorEntry {
+  std::string name;
+  std::vector<int64_t> shape;
+  size_t first_slot = 0;
+  size_t slots = 1;
+};
+
+// A slot may be reached by several tensors, such as one expert's and that of all experts fused.
+// The published form is listed first.
+struct WeightTable {
+  std::vector<Slot> slots;
+  std::vector<TensorEntry> tensors;
+};
+
+// Requires weights that lie in an arena.
+WeightTable MakeWeightTable(const ModelConfig& config, const DecoderWeights& weights);
+
+}  // namespace waybill
