@@ -20,7 +20,8 @@ struct SamplingDefaults {
   std::optional<float> repetition_penalty;
 };
 
-// What a checkpoint's JSON files say about the model, checked, and in the same terms for every family.
+// What a checkpoint's JSON files say about the model, checked, and in the same terms for every
+// family.
 struct ModelConfig {
   std::string model_type;
   DecoderShape shape;

@@ -1,0 +1,1 @@
+waybill_module(model USES checkpoint device PRIVATE spdlog::spdlog)

@@ -1,0 +1,47 @@
+#include "model/decoder.h"
+
+#include <stdexcept>
+
+#include "device/arena_layout.h"
+#include "model/loader.h"
+
+namespace waybill {
+
+size_t WeightBytes(const Device& device, const ModelConfig& config) {
+  ArenaLayout layout;
+  LayOutWeights(device, config, layout);
+  return layout.size();
+}
+
+Decoder::Decoder(Device& device, const ModelConfig& config)
+    : device_(device), arena_(device.Allocate(ArenaTag::kWeights, WeightBytes(device, config))) {
+  ArenaLayout layout(arena_->data());
+  weights_ = LayOutWeights(device, config, layout);
+  table_ = MakeWeightTable(config, weights_);
+}
+
+void Decoder::Load(const std::filesystem::path& folder) { LoadWeights(folder, table_, device_); }
+
+void Decoder::Randomize() {
+  for (const Slot& slot : table_.slots) {
+    if (!slot.Put(device_, slot.dummy)) throw std::logic_error("a dummy weight is not finite");
+  }
+}
+
+void Decoder::Forward(Operations& operations) const {
+  operations.Embed(weights_.embedding);
+  for (const LayerWeights& layer : weights_.layers) {
+    operations.Attend(layer.attention);
+    if (const auto* moe = std::get_if<MoeBlock>(&layer.ffn)) {
+      operations.Route(*moe);
+      operations.RunExperts(*moe);
+      operations.Combine(*moe);
+    } else {
+      operations.FeedForward(std::get<DenseBlock>(layer.ffn));
+    }
+  }
+  operations.Head(weights_.head);
+  operations.Sample();
+}
+
+}  // namespace waybill

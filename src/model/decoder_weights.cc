@@ -1,0 +1,93 @@
+#include "model/decoder_weights.h"
+
+#include "model/family.h"
+
+namespace waybill {
+namespace {
+
+class Planner {
+ public:
+  Planner(const Device& device, const ModelConfig& config, ArenaLayout& layout)
+      : device_(device), config_(config), shape_(config.shape), layout_(layout) {}
+
+  DecoderWeights TakeAll() {
+    const MatrixShape table = {.part_outputs = {shape_.vocabulary}, .inputs = shape_.hidden};
+    DecoderWeights weights = {.embedding = TakeMatrix(table)};
+    for (int layer = 0, moe_layer = 0; layer < shape_.layers; ++layer) {
+      LayerWeights& next = weights.layers.emplace_back(TakeAttention(layer));
+      if (config_.is_moe[layer]) {
+        next.ffn = TakeMoe(moe_layer++);
+      } else {
+        next.ffn = DenseBlock{TakeVector(shape_.hidden), TakeMlp(config_.ffn_width)};
+      }
+    }
+    weights.head = {TakeVector(shape_.hidden),
+                    config_.tied_head ? weights.embedding : TakeMatrix(table)};
+    return weights;
+  }
+
+ private:
+  Vector TakeVector(int size) { return {size, layout_.Take<float>(size)}; }
+
+  Vector TakeVectorIf(bool wanted, int size) { return wanted ? TakeVector(size) : Vector{}; }
+
+  Matrix TakeMatrix(const MatrixShape& shape) {
+    return {shape, layout_.TakeBytes(device_.PackedBytes(shape))};
+  }
+
+  Linear TakeLinear(MatrixRole role, std::array<int, 3> outputs, int inputs, bool bias) {
+    const MatrixShape shape = {role, 1, outputs, inputs, shape_.quantization.dense};
+    return {TakeMatrix(shape), TakeVectorIf(bias, shape.outputs())};
+  }
+
+  Mlp TakeMlp(int width) {
+    return {TakeLinear(MatrixRole::kGated, {width, width}, shape_.hidden, config_.mlp_bias),
+            TakeLinear(MatrixRole::kLinear, {shape_.hidden}, width, config_.mlp_bias)};
+  }
+
+  AttentionBlock TakeAttention(int layer) {
+    const int q = shape_.heads * shape_.head_dim;
+    const int kv = shape_.kv_heads * shape_.head_dim;
+    return {.layer = layer,
+            .norm = TakeVector(shape_.hidden),
+            .qkv = TakeLinear(MatrixRole::kLinear, {q, kv, kv}, shape_.hidden, config_.qkv_bias),
+            .q_norm = TakeVectorIf(config_.qk_norm, shape_.head_dim),
+            .k_norm = TakeVectorIf(config_.qk_norm, shape_.head_dim),
+            .out = TakeLinear(MatrixRole::kLinear, {shape_.hidden}, q, config_.out_bias)};
+  }
+
+  Router TakeRouter() {
+    const TensorName& bias = FindFamily(config_.model_type)->moe_tensors.router_bias;
+    Router router = config_.router;
+    router.weights = TakeMatrix({MatrixRole::kRouter, 1, {shape_.experts}, shape_.hidden});
+    router.bias = TakeVectorIf(!bias.published.empty(), shape_.experts);
+    return router;
+  }
+
+  Matrix TakeExperts(MatrixRole role, std::array<int, 3> outputs, int inputs) {
+    return TakeMatrix({role, shape_.experts, outputs, inputs, shape_.quantization.experts});
+  }
+
+  MoeBlock TakeMoe(int moe_layer) {
+    const int width = shape_.expert_width;
+    return {.moe_layer = moe_layer,
+            .norm = TakeVector(shape_.hidden),
+            .router = TakeRouter(),
+            .gate_up = TakeExperts(MatrixRole::kGated, {width, width}, shape_.hidden),
+            .down = TakeExperts(MatrixRole::kLinear, {shape_.hidden}, width),
+            .shared = config_.shared_width > 0 ? TakeMlp(config_.shared_width) : Mlp{}};
+  }
+
+  const Device& device_;
+  const ModelConfig& config_;
+  const DecoderShape& shape_;
+  ArenaLayout& layout_;
+};
+
+}  // namespace
+
+DecoderWeights LayOutWeights(const Device& device, const ModelConfig& config, ArenaLayout& layout) {
+  return Planner(device, config, layout).TakeAll();
+}
+
+}  // namespace waybill

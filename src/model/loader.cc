@@ -1,0 +1,161 @@
+#include "model/loader.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <chrono>
+#include <future>
+#include <memory>
+#include <span>
+
+#include "base/errors.h"
+#include "checkpoint/safetensors.h"
+
+namespace waybill {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Where one slot's values are.
+struct Source {
+  std::string_view name;
+  StoredTensor values;
+};
+
+// ERNIE stores its router's bias as [1, experts].
+std::span<const int64_t> WithoutLeadingOnes(std::span<const int64_t> shape) {
+  while (!shape.empty() && shape.front() == 1) shape = shape.subspan(1);
+  return shape;
+}
+
+void CheckShape(const TensorEntry& entry, const StoredTensor& stored) {
+  if (std::ranges::equal(WithoutLeadingOnes(entry.shape), WithoutLeadingOnes(stored.shape))) return;
+  const bool transposed = std::equal(entry.shape.rbegin(), entry.shape.rend(), stored.shape.begin(),
+                                     stored.shape.end());
+  throw FileError(fmt::format(
+      "{}: {} has the shape {:.80}, but config.json implies {}; {}", stored.file->path().string(),
+      entry.name, fmt::to_string(stored.shape), entry.shape,
+      transposed ? "if this is a -Paddle checkpoint, use the model's -PT one"
+                 : "use the config.json that belongs to these weights"));
+}
+
+std::vector<float> ReadStart(const StoredTensor& tensor) {
+  const StoredTensor start = tensor.Slice(0, std::min<size_t>(tensor.elements(), 1 << 16));
+  std::vector<std::byte> bytes(start.bytes());
+  start.Read(bytes.data());
+  std::vector<float> values(start.elements());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = LoadAsFloat(start.dtype, bytes.data(), i);
+  return values;
+}
+
+// Some checkpoints hold a tied head twice. In others the head was trained apart and the flag is
+// stale, which the first values give away.
+void CheckCopy(const Source& first, const Source& copy) {
+  if (ReadStart(first.values) == ReadStart(copy.values)) return;
+  throw FileError(fmt::format(
+      "{}: {} and {} are one weight but differ; remove one or, if they are the head and the "
+      "embedding, set tie_word_embeddings to false in config.json",
+      copy.values.file->path().string(), copy.name, first.name));
+}
+
+void CheckComplete(const fs::path& folder, const WeightTable& table, const StoredTensors& stored,
+                   std::span<const Source> sources) {
+  const auto first = std::ranges::find(sources, std::string_view(), &Source::name);
+  if (first == sources.end()) return;
+  const size_t slot = first - sources.begin();
+  const auto entry = std::ranges::find_if(table.tensors, [&](const TensorEntry& tensor) {
+    return slot >= tensor.first_slot && slot < tensor.first_slot + tensor.slots;
+  });
+  throw FileError(fmt::format(
+      "{} lacks the tensor {} ({} of {} weights are absent); {}", folder.string(), entry->name,
+      std::ranges::count(sources, std::string_view(), &Source::name), sources.size(),
+      stored.contains("ernie.embed_tokens.weight")
+          ? "this is a -Paddle checkpoint: use the model's -PT one"
+          : "download it again, or use the config.json that belongs to these weights"));
+}
+
+// One for each slot. Leaves in `stored` the tensors that the model has no use for.
+std::vector<Source> TakeSources(const WeightTable& table, StoredTensors& stored) {
+  std::vector<Source> sources(table.slots.size());
+  for (const TensorEntry& entry : table.tensors) {
+    const auto found = stored.extract(entry.name);
+    if (!found) continue;
+    CheckShape(entry, found.mapped());
+    size_t first = 0;
+    for (size_t slot = entry.first_slot; slot < entry.first_slot + entry.slots; ++slot) {
+      Source source = {entry.name, found.mapped().Slice(first, table.slots[slot].elements())};
+      first += table.slots[slot].elements();
+      if (sources[slot].name.empty()) {
+        sources[slot] = std::move(source);
+      } else {
+        CheckCopy(sources[slot], source);
+      }
+    }
+  }
+  return sources;
+}
+
+// Logs every few seconds, so a small model logs nothing.
+class Progress {
+ public:
+  explicit Progress(size_t total) : total_(total) {}
+
+  void Add(size_t bytes) {
+    done_ += bytes;
+    if (Clock::now() - logged_ < std::chrono::seconds(5)) return;
+    logged_ = Clock::now();
+    spdlog::info("loaded {:.1f} of {:.1f} GB of weights", done_ / 1e9, total_ / 1e9);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  size_t total_;
+  size_t done_ = 0;
+  Clock::time_point logged_ = Clock::now();
+};
+
+void Transfer(std::span<const Source> sources, std::span<const Slot> slots, Device& device) {
+  size_t largest = 0;
+  size_t total = 0;
+  for (const Source& source : sources) {
+    largest = std::max(largest, RoundUp(source.values.bytes(), sizeof(float)));
+    total += source.values.bytes();
+  }
+  const auto buffers = std::make_unique_for_overwrite<std::byte[]>(2 * largest);
+  const auto start_reading = [&](size_t slot) {
+    return std::async(std::launch::async, [&, slot] {
+      std::byte* buffer = buffers.get() + slot % 2 * largest;
+      sources[slot].values.Read(buffer);
+      return HostValues{sources[slot].values.dtype, buffer};
+    });
+  };
+  Progress progress(total);
+  std::future<HostValues> next = start_reading(0);
+  for (size_t slot = 0; slot < slots.size(); ++slot) {
+    const HostValues values = next.get();
+    if (slot + 1 < slots.size()) next = start_reading(slot + 1);
+    if (!slots[slot].Put(device, values)) {
+      throw FileError(fmt::format("{}: {} holds a NaN or an infinity; use an intact checkpoint",
+                                  sources[slot].values.file->path().string(), sources[slot].name));
+    }
+    progress.Add(sources[slot].values.bytes());
+  }
+}
+
+}  // namespace
+
+void LoadWeights(const fs::path& folder, const WeightTable& table, Device& device) {
+  StoredTensors stored = OpenCheckpoint(folder);
+  const std::vector<Source> sources = TakeSources(table, stored);
+  CheckComplete(folder, table, stored, sources);
+  if (!stored.empty()) {
+    spdlog::info("leaving out {} tensors that the decoder does not use, such as {:.200?}",
+                 stored.size(), stored.begin()->first);
+  }
+  Transfer(sources, table.slots, device);
+}
+
+}  // namespace waybill

@@ -1,0 +1,158 @@
+#include "model/weight_table.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <initializer_list>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/hash.h"
+#include "model/family.h"
+
+namespace waybill {
+namespace {
+
+// Dummy weights should load the experts as evenly as trained ones. The embedding has a deviation of
+// 1, and half-layers add little to it. If they added much, attention would pull all tokens the same
+// way and a few experts would get all the traffic.
+constexpr float kReadGain = 1;
+constexpr float kWriteGain = 0.1f;
+constexpr RandomValues kDummyNorm = {.mean = 1, .deviation = 0.02f};
+constexpr RandomValues kDummyBias = {.deviation = 0.02f};
+
+RandomValues DummyMatrix(const Matrix& matrix, float gain) {
+  return {.deviation = gain / std::sqrt(static_cast<float>(matrix.shape.inputs))};
+}
+
+using PartNames = std::initializer_list<std::string_view>;
+
+class TableMaker {
+ public:
+  explicit TableMaker(const ModelConfig& config)
+      : config_(config), moe_names_(FindFamily(config.model_type)->moe_tensors) {}
+
+  WeightTable Make(const DecoderWeights& weights) && {
+    const RandomValues embedding = {.deviation = 1 / config_.shape.embedding_scale};
+    AddMatrix({"model.embed_tokens.weight", config_.tied_head ? "lm_head.weight" : ""},
+              {weights.embedding}, embedding);
+    if (!config_.tied_head) AddMatrix({"lm_head.weight"}, {weights.head.weights}, embedding);
+    // This gives logits a deviation of 1. Its mean is 0, or a tied head would repeat its input.
+    const float head_gain = config_.shape.logit_divisor * config_.shape.embedding_scale;
+    AddVector({"model.norm.weight"}, weights.head.norm,
+              DummyMatrix(weights.head.weights, head_gain));
+    for (const LayerWeights& layer : weights.layers) {
+      prefix_ = fmt::format("model.layers.{}.", layer.attention.layer);
+      Add(layer.attention);
+      std::visit([this](const auto& ffn) { Add(ffn); }, layer.ffn);
+    }
+    return std::move(table_);
+  }
+
+ private:
+  void Add(const AttentionBlock& block) {
+    AddVector({"input_layernorm.weight"}, block.norm, kDummyNorm);
+    AddLinear("self_attn.", {"q_proj", "k_proj", "v_proj"}, block.qkv, kReadGain);
+    AddVector({"self_attn.q_norm.weight"}, block.q_norm, kDummyNorm);
+    AddVector({"self_attn.k_norm.weight"}, block.k_norm, kDummyNorm);
+    AddLinear("self_attn.", {"o_proj"}, block.out, kWriteGain);
+  }
+
+  void Add(const DenseBlock& block) {
+    AddVector({"post_attention_layernorm.weight"}, block.norm, kDummyNorm);
+    AddMlp("mlp.", block.mlp);
+  }
+
+  void Add(const MoeBlock& block) {
+    AddVector({"post_attention_layernorm.weight"}, block.norm, kDummyNorm);
+    const Router& router = block.router;
+    AddMatrix(moe_names_.router, {router.weights}, DummyMatrix(router.weights, kReadGain));
+    AddVector(moe_names_.router_bias, router.bias, {});
+    AddExperts(moe_names_.fused_gate_up, {"gate_proj", "up_proj"}, block.gate_up, kReadGain);
+    AddExperts(moe_names_.fused_down, {"down_proj"}, block.down, kWriteGain);
+    if (block.shared) AddMlp("mlp.shared_experts.", block.shared);
+  }
+
+  void AddMlp(std::string_view module, const Mlp& mlp) {
+    AddLinear(module, {"gate_proj", "up_proj"}, mlp.gate_up, kReadGain);
+    AddLinear(module, {"down_proj"}, mlp.down, kWriteGain);
+  }
+
+  void AddLinear(std::string_view module, PartNames parts, const Linear& linear, float gain) {
+    int part = 0;
+    int first = 0;
+    for (const std::string_view name : parts) {
+      const int outputs = linear.weights.shape.part_outputs[part];
+      AddMatrix({fmt::format("{}{}.weight", module, name)}, {linear.weights, 0, part++},
+                DummyMatrix(linear.weights, gain));
+      if (!linear.bias) continue;
+      AddName({fmt::format("{}{}.bias", module, name)}, {outputs},
+              AddSlot({VectorPart{linear.bias, first, outputs}, kDummyBias}));
+      first += outputs;
+    }
+  }
+
+  void AddExperts(const TensorName& fused, PartNames parts, const Matrix& matrix, float gain) {
+    const size_t first_slot = table_.slots.size();
+    const std::string_view module = moe_names_.each_expert;
+    for (int expert = 0; expert < matrix.shape.count; ++expert) {
+      int part = 0;
+      for (const std::string_view name : parts) {
+        AddMatrix({module.empty() ? "" : fmt::format("{}{}.{}.weight", module, expert, name)},
+                  {matrix, expert, part++}, DummyMatrix(matrix, gain));
+      }
+    }
+    AddName(fused, {matrix.shape.count, matrix.shape.outputs(), matrix.shape.inputs}, first_slot);
+  }
+
+  void AddMatrix(const TensorName& name, const MatrixPart& place, const RandomValues& dummy) {
+    const MatrixShape& shape = place.matrix.shape;
+    AddName(name, {shape.part_outputs[place.part], shape.inputs}, AddSlot({place, dummy}));
+  }
+
+  void AddVector(const TensorName& name, const Vector& vector, const RandomValues& dummy) {
+    if (vector) AddName(name, {vector.size}, AddSlot({VectorPart{vector, 0, vector.size}, dummy}));
+  }
+
+  size_t AddSlot(Slot slot) {
+    slot.dummy.key = DeriveKey(0, table_.slots.size());
+    table_.slots.push_back(slot);
+    return table_.slots.size() - 1;
+  }
+
+  // Names the tensor that fills the slots from `first_slot` to the last one so far.
+  void AddName(const TensorName& name, const std::vector<int64_t>& shape, size_t first_slot) {
+    for (const std::string_view form : {name.published, name.in_memory}) {
+      if (form.empty()) continue;
+      table_.tensors.push_back(
+          {prefix_ + std::string(form), shape, first_slot, table_.slots.size() - first_slot});
+    }
+  }
+
+  const ModelConfig& config_;
+  const MoeTensors& moe_names_;
+  std::string prefix_;
+  WeightTable table_;
+};
+
+}  // namespace
+
+size_t Slot::elements() const {
+  if (const auto* part = std::get_if<VectorPart>(&place)) return part->count;
+  const auto& [matrix, index, part] = std::get<MatrixPart>(place);
+  return Product(matrix.shape.part_outputs[part], matrix.shape.inputs);
+}
+
+bool Slot::Put(Device& device, const Values& values) const {
+  if (const auto* part = std::get_if<VectorPart>(&place)) {
+    return device.Put(part->vector, part->first, part->count, values);
+  }
+  const auto& [matrix, index, part] = std::get<MatrixPart>(place);
+  return device.Put(matrix, index, part, values);
+}
+
+WeightTable MakeWeightTable(const ModelConfig& config, const DecoderWeights& weights) {
+  return TableMaker(config).Make(weights);
+}
+
+}  // namespace waybill
