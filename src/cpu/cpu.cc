@@ -1,0 +1,130 @@
+#include "cpu/cpu.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/errors.h"
+#include "cpu/executor.h"
+#include "cpu/host_limits.h"
+#include "quant/combine_tree.h"
+
+namespace waybill::cpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+void CheckAtMost(std::string_view what, int value, int most) {
+  if (value <= most) return;
+  throw ConfigError(
+      fmt::format("the model's {} is {}, but the CPU back end runs at most {}; use another model",
+                  what, value, most));
+}
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {}
+
+  std::string name() const override {
+    return fmt::format("CPU ({}, {} thread{})", kernels_.target, pool_.threads(),
+                       pool_.threads() == 1 ? "" : "s");
+  }
+
+  MemoryInfo memory() const override { return UsableMemory(); }
+
+  void CheckSupport(const DecoderShape& shape) const override {
+    CheckAtMost("head_dim", shape.head_dim, kMaxHeadDim);
+    CheckAtMost("number of experts", shape.experts, kMaxExperts);
+    CheckAtMost("number of experts for each token", shape.top_k, kMaxTopK);
+  }
+
+  size_t PackedBytes(const MatrixShape& shape) const override {
+    return PackedMatrix({.shape = shape}).bytes();
+  }
+
+  size_t PageBytes(const DecoderShape& shape) const override {
+    return PageLayout(shape).page_bytes();
+  }
+
+  size_t ScratchBytes(const DecoderShape& shape, const StepLimits& limits) const override {
+    return CpuExecutor::ScratchBytes(shape, limits, pool_.threads());
+  }
+
+  std::unique_ptr<Arena> Allocate(ArenaTag tag, size_t bytes) override {
+    return std::make_unique<MappedArena>(tag, bytes);
+  }
+
+  std::unique_ptr<Executor> MakeExecutor(const DecoderShape& shape,
+                                         const StepLimits& limits) override {
+    return std::make_unique<CpuExecutor>(shape, limits, kernels_, pool_);
+  }
+
+  bool Put(const Matrix& matrix, int index, int part, const Values& values) override {
+    const PackedMatrix packed(matrix);
+    const int outputs = matrix.shape.part_outputs[part];
+    // Sixteen columns fill a cache line.
+    const int per_task = packed.shape.scheme.weight_span == Span::kBlock ? kGroupSize : 16;
+    std::atomic<bool> finite = true;
+    pool_.For(CeilDiv(outputs, per_task), [&](int task, int /*thread*/) {
+      const int first = task * per_task;
+      const int count = std::min(per_task, outputs - first);
+      if (!kernels_.pack({packed, values, index, part, first, count})) finite = false;
+    });
+    return finite;
+  }
+
+  bool Put(const Vector& vector, int first, int count, const Values& values) override {
+    const auto* host = std::get_if<HostValues>(&values);
+    float* out = vector.data + first;
+    for (int i = 0; i < count; ++i) {
+      out[i] = host != nullptr ? LoadAsFloat(host->dtype, host->data, i)
+                               : std::get<RandomValues>(values).At(i);
+    }
+    return std::all_of(out, out + count, IsFinite);
+  }
+
+  reference::Quantized Unpack(const Matrix& matrix, int index, int part) override {
+    return cpu::Unpack(PackedMatrix(matrix), index, part);
+  }
+
+ private:
+  Kernels kernels_;
+  ThreadPool pool_;
+};
+
+Kernels ChooseKernels(const std::string& target) {
+  const std::vector<Kernels> supported = SupportedKernels();
+  if (supported.empty()) {
+    throw ConfigError(
+        "the CPU back end needs AVX2 with FMA, or NEON on 64-bit Arm, and this processor has "
+        "neither; in a virtual machine or an emulator, enable them for the guest");
+  }
+  for (const Kernels& kernels : supported) {
+    if (target.empty() || kernels.target == target) return kernels;
+  }
+  throw ConfigError(fmt::format("--simd-target is {:?}, which is not available here; use one of {}",
+                                target, fmt::join(SimdTargets(), ", ")));
+}
+
+}  // namespace
+
+std::vector<std::string> SimdTargets() {
+  const std::vector<Kernels> supported = SupportedKernels();
+  std::vector<std::string> names;
+  names.reserve(supported.size());
+  for (const Kernels& kernels : supported) names.emplace_back(kernels.target);
+  return names;
+}
+
+std::unique_ptr<Device> MakeDevice(const Options& options) {
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    throw ConfigError(fmt::format("--threads is {}; use 1 to {}, or 0 for every usable core",
+                                  options.threads, kMaxThreads));
+  }
+  return std::make_unique<CpuDevice>(ChooseKernels(options.simd_target),
+                                     options.threads == 0 ? UsableCores() : options.threads);
+}
+
+}  // namespace waybill::cpu

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/mapped_arena.h"
+#include "cpu/scratch.h"
+#include "cpu/thread_pool.h"
+#include "device/device.h"
+
+namespace waybill::cpu {
+
+// Cuts each half-layer into the kernels' tasks, and runs them on the pool. Tasks divide outputs,
+// never a sum, so the number of threads changes no bit.
+class CpuExecutor final : public Executor, private Operations {
+ public:
+  static size_t ScratchBytes(const DecoderShape& shape, const StepLimits& limits, int threads);
+
+  CpuExecutor(const DecoderShape& shape, const StepLimits& limits, const Kernels& kernels,
+              ThreadPool& pool);
+
+  void Bind(const Arena& cache, Pass pass) override;
+  StepResult Run(const Step& step) override;
+  std::vector<float> ReadLogits() override;
+  std::vector<float> ReadResidual() override;
+
+ private:
+  // A matrix that is about to read rows, and where they go.
+  struct Reader {
+    PackedMatrix matrix;
+    std::byte* inputs;
+  };
+
+  void Embed(const Matrix& table) override;
+  void Attend(const AttentionBlock& block) override;
+  void FeedForward(const DenseBlock& block) override;
+  void Route(const MoeBlock& block) override;
+  void RunExperts(const MoeBlock& block) override;
+  void Combine(const MoeBlock& block) override;
+  void Head(const HeadBlock& block) override;
+  void Sample() override;
+
+  void PlaceRows();
+  StepResult Results() const;
+
+  // Quantizes the norm of the residual for each reader. `sources` picks rows, if it is not null.
+  void Normalize(const Vector& norm, std::span<const Reader> readers, int rows,
+                 const int32_t* sources = nullptr);
+  void Quantize(const float* values, int rows, const Reader& reader);
+  void Multiply(const Gemm& gemm, std::span<const RowBlock> blocks);
+  void Multiply(const Gemm& gemm, int rows);
+  // Both read the dense inputs.
+  void RunLinear(const Linear& linear, Finish finish, float* out);
+  void RunMlp(const Mlp& mlp, Finish finish, float* out);
+  // Fills the slots, and returns them in blocks of one expert each.
+  std::span<const RowBlock> SortByExpert(const MoeBlock& block);
+
+  Reader DenseReader(const Matrix& matrix) const;
+  float* Residual(int row) const;
+  float* Turns(int row) const;
+  float* Work(int thread) const;
+  std::span<ExpertId> Routes(int row, const MoeBlock& block) const;
+  std::span<const float> Logits(int row) const;
+
+  DecoderShape shape_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  std::vector<float> signed_frequencies_;
+  MappedArena arena_;
+  Scratch scratch_;
+  PageLayout cache_;
+  Pass pass_;
+
+  const Step* step_ = nullptr;  // Only during Run().
+  int rows_ = 0;
+  std::vector<int32_t> draw_rows_;  // Kept for ReadLogits().
+};
+
+}  // namespace waybill::cpu

@@ -1,0 +1,51 @@
+#include "cpu/scratch.h"
+
+#include <algorithm>
+
+namespace waybill::cpu {
+
+Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int threads,
+                 ArenaLayout& layout) {
+  const size_t rows = limits.rows;
+  const size_t moe_rows = shape.moe_layers > 0 ? rows : 0;
+  const size_t slots = rows * shape.top_k;
+  const int q_width = shape.heads * shape.head_dim;
+  const int qkv_width = q_width + 2 * shape.kv_heads * shape.head_dim;
+
+  places = layout.Take<RowPlace>(rows);
+  turns = layout.Take<float>(rows * 4 * shape.rope.frequencies.size());
+  residual = layout.Take<float>(rows * shape.hidden);
+  blocks = layout.Take<RowBlock>(CeilDiv(std::max(rows, slots), kBlockRows) + shape.experts);
+  dense_inputs =
+      layout.TakeBytes(rows * MaxRowBytes(std::max({shape.hidden, q_width, shape.dense_width})));
+  dense_results = layout.Take<float>(rows * std::max(qkv_width, shape.dense_width));
+  attended = layout.Take<float>(rows * q_width);
+
+  router_inputs = layout.TakeBytes(moe_rows * MaxRowBytes(shape.hidden));
+  router_logits = layout.Take<float>(rows * shape.experts);
+  choice_weights = layout.Take<float>(slots);
+  choice_slots = layout.Take<int32_t>(slots);
+  slot_rows = layout.Take<int32_t>(slots);
+  slot_weights = layout.Take<float>(slots);
+  expert_inputs = layout.TakeBytes(moe_rows * MaxRowBytes(shape.hidden));
+  expert_hidden = layout.Take<float>(slots * shape.expert_width);
+  down_inputs = layout.TakeBytes(slots * MaxRowBytes(shape.expert_width));
+  expert_outputs = layout.Take<float>(slots * shape.hidden);
+  shared_outputs = layout.Take<float>(moe_rows * shape.hidden);
+
+  scored_rows = layout.Take<int32_t>(rows);
+  logit_rows = layout.Take<int32_t>(rows);
+  logits = layout.Take<float>(Product(std::min(limits.rows, limits.draws), shape.vocabulary));
+
+  routes = layout.Take<ExpertId>(slots * shape.moe_layers);
+  draws = layout.Take<DrawResult>(limits.draws);
+  tops = layout.Take<TokenLogprob>(limits.tops);
+  probes = layout.Take<float>(limits.probes);
+  kept_sets = layout.Take<uint32_t>(Product(limits.draws, KeptSetWords(shape.vocabulary)));
+
+  work_size =
+      RoundUp(std::max<size_t>(shape.hidden, DrawWorkSize(shape.vocabulary)), kVirtualLanes);
+  work = layout.Take<float>(threads * work_size);
+}
+
+}  // namespace waybill::cpu

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/kernels.h"
+#include "device/arena_layout.h"
+
+namespace waybill::cpu {
+
+// Where a row of the step lies in its sequence.
+struct RowPlace {
+  const PageId* pages;
+  int position;
+};
+
+// All that a step writes but the cache. A slot is one choice of one row, and slots are sorted by
+// expert. Rows lie as close as their width of the moment allows, and bf16 values are held as
+// floats.
+struct Scratch {
+  Scratch(const DecoderShape& shape, const StepLimits& limits, int threads, ArenaLayout& layout);
+
+  RowPlace* places;
+  float* turns;  // [row][cosines, sines]
+  float* residual;
+  RowBlock* blocks;         // Of the current GEMM.
+  std::byte* dense_inputs;  // Quantized rows for the next dense layer.
+  float* dense_results;     // q, k and v, or SwiGLU's output.
+  float* attended;
+
+  std::byte* router_inputs;
+  float* router_logits;
+  float* choice_weights;  // [row][top_k]
+  int32_t* choice_slots;  // [row][top_k]
+  int32_t* slot_rows;
+  float* slot_weights;
+  std::byte* expert_inputs;  // By row. The next three are by slot.
+  float* expert_hidden;
+  std::byte* down_inputs;
+  float* expert_outputs;
+  float* shared_outputs;
+
+  int32_t* scored_rows;  // The rows that have a draw, each once.
+  int32_t* logit_rows;   // For each row of the step, its place among those, or -1.
+  float* logits;
+
+  ExpertId* routes;
+  DrawResult* draws;
+  TokenLogprob* tops;
+  float* probes;
+  uint32_t* kept_sets;
+
+  size_t work_size;
+  float* work;  // [thread][work_size]
+};
+
+}  // namespace waybill::cpu

@@ -1,0 +1,112 @@
+// What is done to one row on its way into a GEMM.
+#if defined(WAYBILL_CPU_SIMD_ROWS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef WAYBILL_CPU_SIMD_ROWS_INL_H_
+#undef WAYBILL_CPU_SIMD_ROWS_INL_H_
+#else
+#define WAYBILL_CPU_SIMD_ROWS_INL_H_
+#endif
+
+#include <cmath>
+
+#include "cpu/simd/codes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace waybill::cpu::HWY_NAMESPACE {
+
+inline void Embed(const PackedMatrix& table, TokenId token, float scale, float* out) {
+  const Ints lines = hn::Mul(hn::Iota(kI32, 0), hn::Set(kI32, kPanelWidth));
+  for (int group = 0; group < table.groups; ++group) {
+    const uint32_t* column = table.Words(0, token, group);
+    float values[kGroupSize];
+    for (int k = 0; k < kGroupSize; k += 2 * kLanes) {
+      const Words pairs = hn::GatherIndex(kU32, column + Product(k / 2, kPanelWidth), lines);
+      hn::StoreInterleaved2(hn::Mul(Decode<Format::kBf16>(pairs, 0), Splat(scale)),
+                            hn::Mul(Decode<Format::kBf16>(pairs, 1), Splat(scale)), kF32,
+                            values + k);
+    }
+    const int first = group * kGroupSize;
+    std::copy_n(values, std::min(kGroupSize, table.shape.inputs - first), out + first);
+  }
+}
+
+// RMS norm. `out` may be the row itself.
+inline void Normalize(std::span<const float> row, const float* weights, float epsilon, float* out) {
+  const int size = static_cast<int>(row.size());
+  const double squares = SumOf(size, [&](int i) HWY_ATTR {
+    const Floats x = LoadAt(row.data(), i, size);
+    return hn::Mul(x, x);
+  });
+  const Floats factor = Splat(static_cast<float>(1 / std::sqrt(squares / size + epsilon)));
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats x = hn::Mul(LoadAt(row.data(), i, size), factor);
+    StoreAt(hn::Mul(x, LoadAt(weights, i, size)), out, i, size);
+  }
+}
+
+inline void ReadInputs(const float* row, const MatrixShape& shape, int group, float* values) {
+  for (int k = 0; k < kGroupSize; k += kLanes) {
+    hn::StoreU(LoadAt(row, group * kGroupSize + k, shape.inputs), kF32, values + k);
+  }
+  if (shape.scheme.rotated) Rotate(values);
+}
+
+inline void StoreUnscaled(const float* values, bool rounded, FloatGroup& out) {
+  for (int k = 0; k < kGroupSize; k += kLanes) {
+    const Floats x = hn::LoadU(kF32, values + k);
+    hn::StoreU(rounded ? RoundBf16(x) : x, kF32, out.codes + k);
+  }
+  out.scale = 1;
+}
+
+inline void StoreE4m3(const float* values, float peak, FloatGroup& out) {
+  const Scaling scaling = ScalingFor(Element::kE4m3, peak, kActivationFloor);
+  for (int k = 0; k < kGroupSize; k += kLanes) {
+    const Floats x = hn::Mul(hn::LoadU(kF32, values + k), Splat(scaling.multiplier));
+    hn::StoreU(RoundE4m3(x), kF32, out.codes + k);
+  }
+  out.scale = scaling.scale;
+}
+
+inline void StoreInt8(const float* values, float peak, IntGroup& out) {
+  const hn::Rebind<int8_t, decltype(kI32)> i8;
+  const Scaling scaling = ScalingFor(Element::kInt8, peak, kActivationFloor);
+  Ints sums = hn::Zero(kI32);
+  for (int k = 0; k < kGroupSize; k += kLanes) {
+    const Floats x = hn::Mul(hn::LoadU(kF32, values + k), Splat(scaling.multiplier));
+    const auto codes = hn::DemoteTo(i8, hn::NearestInt(x));
+    hn::StoreU(codes, i8, out.codes + k);
+    sums = hn::Add(sums, hn::PromoteTo(kI32, codes));
+  }
+  out.scale = scaling.scale;
+  out.code_sum = hn::ReduceSum(kI32, sums);
+}
+
+// A NaN reaches the scale, and so every output of the row.
+inline void QuantizeRow(const float* row, const PackedMatrix& matrix, std::byte* out) {
+  const Element element = matrix.shape.scheme.activation;
+  HWY_ALIGN float values[kGroupSize];
+  float row_peak = 0;
+  for (int group = 0; matrix.one_scale_per_row() && group < matrix.groups; ++group) {
+    ReadInputs(row, matrix.shape, group, values);
+    row_peak = HigherPeak(row_peak, PeakOf(values, kGroupSize));
+  }
+  for (int group = 0; group < matrix.groups; ++group) {
+    ReadInputs(row, matrix.shape, group, values);
+    if (element == Element::kBf16) {
+      StoreUnscaled(values, matrix.format != Format::kF32,
+                    reinterpret_cast<FloatGroup*>(out)[group]);
+      continue;
+    }
+    const float peak = matrix.one_scale_per_row() ? row_peak : PeakOf(values, kGroupSize);
+    if (element == Element::kE4m3) {
+      StoreE4m3(values, peak, reinterpret_cast<FloatGroup*>(out)[group]);
+    } else {
+      StoreInt8(values, peak, reinterpret_cast<IntGroup*>(out)[group]);
+    }
+  }
+}
+
+}  // namespace waybill::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
