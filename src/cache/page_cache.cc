@@ -21,8 +21,8 @@ PageCache::PageCache(int pages)
 
 PageId PageCache::Allocate() {
   const PageId page = pages_.back().newer;
-  if (pages_[page].published) Evict(page);
   Hold(page);
+  Withdraw(page);
   return page;
 }
 
@@ -39,7 +39,7 @@ void PageCache::Release(PageId page) {
 PageId PageCache::Find(const PageKey& key) const {
   for (PageId id = buckets_[BucketOf(key)]; id != kNoPage; id = pages_[id].next_in_bucket) {
     const Page& page = pages_[id];
-    if (page.parent == key.parent && page.salt == SaltOf(key) &&
+    if (page.parent_serial == SerialOf(key.parent) && page.salt == SaltOf(key) &&
         std::ranges::equal(page.tokens, key.tokens)) {
       return id;
     }
@@ -50,7 +50,8 @@ PageId PageCache::Find(const PageKey& key) const {
 void PageCache::Publish(PageId page, const PageKey& key, std::shared_ptr<const RouteBlock> routes) {
   Page& entry = pages_[page];
   entry.published = true;
-  entry.parent = key.parent;
+  entry.serial = ++last_serial_;
+  entry.parent_serial = SerialOf(key.parent);
   std::ranges::copy(key.tokens, entry.tokens.begin());
   entry.salt = SaltOf(key);
   entry.routes = std::move(routes);
@@ -58,9 +59,19 @@ void PageCache::Publish(PageId page, const PageKey& key, std::shared_ptr<const R
   entry.next_in_bucket = std::exchange(buckets_[entry.bucket], page);
 }
 
+void PageCache::Withdraw(PageId page) {
+  Page& entry = pages_[page];
+  if (!entry.published) return;
+  PageId* link = &buckets_[entry.bucket];
+  while (*link != page) link = &pages_[*link].next_in_bucket;
+  *link = entry.next_in_bucket;
+  entry.published = false;
+  entry.routes.reset();
+}
+
 uint32_t PageCache::BucketOf(const PageKey& key) const {
   const uint64_t past =
-      key.parent == kNoPage ? XXH3_64bits(key.salt.data(), key.salt.size()) : key.parent;
+      key.parent == kNoPage ? XXH3_64bits(key.salt.data(), key.salt.size()) : SerialOf(key.parent);
   return XXH3_64bits_withSeed(key.tokens.data(), key.tokens.size_bytes(), past) &
          (buckets_.size() - 1);
 }
@@ -78,15 +89,6 @@ void PageCache::Unlink(PageId page) {
   pages_[entry.older].newer = entry.newer;
   pages_[entry.newer].older = entry.older;
   --available_;
-}
-
-void PageCache::Evict(PageId page) {
-  Page& entry = pages_[page];
-  PageId* link = &buckets_[entry.bucket];
-  while (*link != page) link = &pages_[*link].next_in_bucket;
-  *link = entry.next_in_bucket;
-  entry.published = false;
-  entry.routes.reset();
 }
 
 }  // namespace waybill

@@ -17,7 +17,7 @@ constexpr PageId kNoPage = -1;
 
 // A place in the prefix tree: a full page of tokens after a given past.
 struct PageKey {
-  PageId parent = kNoPage;  // A published page, or none at position 0.
+  PageId parent = kNoPage;  // None at position 0. Else published, or held since it was.
   std::span<const TokenId, kPageTokens> tokens;
   std::string_view salt;  // Counts at position 0 only: the parent stands for it afterwards.
 };
@@ -26,8 +26,7 @@ struct PageKey {
 // published page that nobody holds stays findable until Allocate() needs it; the one released
 // longest ago goes first. Every operation takes constant time. Not thread-safe.
 //
-// Whoever holds a published page must hold its ancestors too, and release them after it. A page is
-// then always evicted before its parent.
+// Release a sequence's pages from last to first: a page cannot be found once its parent is gone.
 class PageCache {
  public:
   explicit PageCache(int pages);
@@ -46,6 +45,8 @@ class PageCache {
   PageId Find(const PageKey& key) const;
   // Requires a held, unpublished page that nobody will write again, and a key that is not taken.
   void Publish(PageId page, const PageKey& key, std::shared_ptr<const RouteBlock> routes);
+  // Makes a page unfindable, and with it all that follow it. Requires that it is held.
+  void Withdraw(PageId page);
   // Those given to Publish().
   const std::shared_ptr<const RouteBlock>& routes(PageId page) const { return pages_[page].routes; }
 
@@ -56,21 +57,23 @@ class PageCache {
     bool published = false;
     PageId next_in_bucket = kNoPage;
     uint32_t bucket = 0;
-    PageId parent = kNoPage;
+    uint64_t serial = 0;  // Of its last publication. Unlike ids, serials are never reused.
+    uint64_t parent_serial = 0;
     std::array<TokenId, kPageTokens> tokens = {};
     std::string salt;
     std::shared_ptr<const RouteBlock> routes;
   };
 
   PageId ring_head() const { return size(); }
+  uint64_t SerialOf(PageId page) const { return page == kNoPage ? 0 : pages_[page].serial; }
   uint32_t BucketOf(const PageKey& key) const;
   void LinkAfter(PageId older, PageId page);
   void Unlink(PageId page);
-  void Evict(PageId page);
 
   std::vector<Page> pages_;  // The last is the ring's head, and no real page.
   std::vector<PageId> buckets_;
   int available_ = 0;
+  uint64_t last_serial_ = 0;
 };
 
 }  // namespace waybill

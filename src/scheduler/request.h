@@ -78,7 +78,7 @@ struct ScoredToken {
   int rank = 0;                    // 1 for the most likely token.
   std::vector<TokenLogprob> tops;  // By falling value.
   std::vector<float> probes;       // In the order of LogprobOptions::probes.
-  std::vector<TokenId> kept_set;   // By rising id.
+  std::vector<TokenId> kept_set;   // By rising id. Empty if the request cuts nothing, or is greedy.
 
   bool operator==(const ScoredToken&) const = default;
 };

@@ -1,0 +1,1 @@
+waybill_module(scheduler USES base cache device replay text)

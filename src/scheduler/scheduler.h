@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "device/step.h"
+#include "scheduler/checked_request.h"
+#include "scheduler/pager.h"
+#include "scheduler/sequence.h"
+#include "scheduler/step_plan.h"
+#include "text/vocabulary.h"
+
+namespace waybill {
+
+struct SchedulerOptions {
+  // `ranges` is the most choices served at once. Any one draw must fit in an empty step, and a
+  // sequence of `context` positions in the pool.
+  StepLimits limits;
+  int pages = 0;
+  bool prefix_caching = true;
+  int vocabulary_size = 0;
+  const Vocabulary* vocabulary = nullptr;  // For stop strings.
+  int moe_layers = 0;                      // 0 records no routes.
+  int top_k = 0;
+};
+
+struct SchedulerStats {
+  // Now.
+  int queued_requests = 0;  // Those with a choice whose turn has not come.
+  int running = 0;
+  int waiting = 0;
+  int held_pages = 0;
+  // Since the start.
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+};
+
+// Decides what each step holds and what becomes of its results. It has no thread, clock or model.
+// Choices are served in order of arrival, and the youngest gives way when pages run out.
+//
+// Each Plan() must be followed by its Commit() before any other call that changes the scheduler.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerOptions& options);
+
+  // Requires an id above all earlier ones.
+  void Submit(RequestId id, CheckedRequest request);
+  // Ends the request's open choices, if it has any.
+  void Interrupt(RequestId id, const Finish& finish, std::vector<Update>& updates);
+
+  bool Idle() const { return jobs_.empty(); }
+  // Has at least one row, and is valid until the next. Requires that the scheduler is not idle.
+  const Step& Plan();
+  // The requests whose first step that is.
+  const std::vector<RequestId>& newly_started() const { return newly_started_; }
+  void Commit(const StepResult& result, std::vector<Update>& updates);
+
+  SchedulerStats Stats() const;
+
+ private:
+  void GrowResidents();
+  void FreeSomePages();
+  bool DropStems();
+  bool AddResidents();
+  void StartOthers();
+  bool ActivateNextChoice();
+  void NoteStart(const Sequence& sequence);
+
+  void CommitEntry(const StepPlan::Entry& entry, const StepResult& result,
+                   std::vector<Update>& updates);
+  void Report(Sequence& sequence, std::vector<Update>& updates);
+  void EndChoices(Job& job, const Finish& finish, std::vector<Update>& updates);
+  void RemoveFinished();
+
+  SchedulerOptions options_;
+  Pager pager_;
+  StepPlan plan_;
+  std::map<RequestId, Job> jobs_;
+  std::map<RequestId, Job*> queue_;  // The jobs with choices that are not sequences yet.
+  // Oldest first, and at most limits.ranges. Those that are not resident hold no pages.
+  std::vector<std::unique_ptr<Sequence>> active_;
+  std::vector<RequestId> newly_started_;
+  std::vector<RequestId> ended_jobs_;
+  int open_choices_ = 0;
+  SchedulerStats totals_;
+};
+
+}  // namespace waybill

@@ -1,0 +1,72 @@
+#include "scheduler/sequence.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace waybill {
+
+Sequence::Sequence(Job& job, int choice, RouteRecord routes)
+    : job_(&job),
+      choice_(choice),
+      tokens_(job.request.prompt),
+      routes_(std::move(routes)),
+      edits_(job.request),
+      next_scored_(choice == 0 ? *job.request.logprobs.prompt_start : size()) {}
+
+int Sequence::FirstWantedPosition() const { return (prompt_has_run_ ? size() : next_scored_) - 1; }
+
+void Sequence::AddPromptScore(ScoredToken score) {
+  unsent_prompt_scores_.push_back(std::move(score));
+  ++next_scored_;
+}
+
+void Sequence::Accept(ScoredToken drawn, const Vocabulary* vocabulary) {
+  prompt_has_run_ = true;
+  tokens_.push_back(drawn.token);
+  edits_.Add(drawn.token);
+  finish_ = FindEnding(drawn.token, vocabulary);
+  unsent_tokens_.push_back(std::move(drawn));
+}
+
+void Sequence::FinishWithoutOutput() {
+  prompt_has_run_ = true;
+  finish_ = Finish{.reason = FinishReason::kLength};
+}
+
+std::optional<Finish> Sequence::FindEnding(TokenId token, const Vocabulary* vocabulary) {
+  const StopConditions& stop = request().stop;
+  if (std::ranges::binary_search(stop.token_ids, token)) {
+    return Finish{.reason = FinishReason::kStopToken, .stop_token = token};
+  }
+  const StopStrings& strings = request().stop_strings;
+  if (!strings.empty() && !(stop.skip_special_tokens && vocabulary->IsSpecial(token))) {
+    const auto match = strings.Advance(stop_state_, vocabulary->Bytes(token));
+    if (match && generated() >= stop.min_tokens) {
+      return Finish{.reason = FinishReason::kStopString,
+                    .stop_string = std::string(match->string),
+                    .bytes_after_stop = match->bytes_after};
+    }
+  }
+  if (generated() == *stop.max_tokens) return Finish{.reason = FinishReason::kLength};
+  return std::nullopt;
+}
+
+bool Sequence::HasUpdate() const {
+  return finished() || (!unsent_tokens_.empty() && (request().stream || generated() == 1));
+}
+
+Update Sequence::TakeUpdate() {
+  Update update{.request = job_->id,
+                .choice = choice_,
+                .tokens = std::exchange(unsent_tokens_, {}),
+                .cached_tokens = job_->cached_tokens.value_or(0),
+                .finish = finish_};
+  if (!prompt_has_run_) return update;
+  update.prompt_scores = std::exchange(unsent_prompt_scores_, {});
+  if (finished() && finish_->reason != FinishReason::kError && request().trace) {
+    update.trace = routes_.ToTrace(size() - 1);
+  }
+  return update;
+}
+
+}  // namespace waybill
