@@ -38,7 +38,7 @@ struct EngineInfo {
   std::vector<int> moe_layers;  // The index, among all layers, of each MoE layer.
   std::vector<TokenId> eos_tokens;
   SamplingParams sampling_defaults;            // From generation_config.json; for callers to apply.
-  std::shared_ptr<const Tokenizer> tokenizer;  // Null if dummy weights come without one.
+  std::shared_ptr<const Tokenizer> tokenizer;  // Null if the folder has none.
 
   // The limits in force.
   int max_model_len = 0;  // Of a prompt and its output together.
@@ -72,7 +72,8 @@ struct EngineStats {
 };
 
 // Called on the step thread, for one update at a time and perhaps before Submit() returns. It must
-// only hand the update on, without blocking or throwing. It may call Submit() and Abort().
+// only hand the update on, without blocking or throwing. It may call Submit() and Abort(). Each
+// request has its own copy.
 using UpdateSink = std::function<void(Update)>;
 
 // Every method is thread-safe and returns without waiting for a step. Destruction ends the open
@@ -83,9 +84,11 @@ class Engine {
 
   virtual const EngineInfo& info() const = 0;
 
-  // Throws RequestError, QueueFullError or EngineFailedError, and then never calls the sink.
-  // Otherwise every choice gets its last update, whatever happens.
-  virtual RequestId Submit(Request request, UpdateSink sink) = 0;
+  // Takes all the requests at one instant, with consecutive ids, and every choice then gets its
+  // last update whatever happens. Or takes none, and throws RequestError, QueueFullError or
+  // EngineFailedError.
+  virtual std::vector<RequestId> SubmitAll(std::vector<Request> requests, UpdateSink sink) = 0;
+  RequestId Submit(Request request, UpdateSink sink);
 
   // Ends the open choices with kAbort and their output so far, before the next step. Does nothing
   // if the request has ended.
@@ -104,7 +107,7 @@ std::unique_ptr<Engine> MakeEngine(const EngineOptions& options);
 using Completion = Update;
 
 // Submits the requests together and waits for them. The result is [request][choice]. Throws as
-// Submit() does.
+// SubmitAll() does.
 std::vector<std::vector<Completion>> Complete(Engine& engine, std::vector<Request> requests);
 
 }  // namespace waybill

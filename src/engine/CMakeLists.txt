@@ -1,0 +1,1 @@
+waybill_module(engine USES cpu cuda model scheduler text PRIVATE spdlog::spdlog)

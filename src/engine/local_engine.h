@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "device/step.h"
+#include "engine/engine.h"
+
+namespace waybill {
+
+// Runs one step, as Executor::Run() does, and owns all that it needs for that.
+using Forward = std::function<StepResult(const Step&)>;
+
+// An engine whose own thread plans, runs and commits steps.
+std::unique_ptr<Engine> MakeLocalEngine(EngineInfo info, const StepLimits& limits, Forward forward);
+
+}  // namespace waybill

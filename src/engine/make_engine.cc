@@ -1,0 +1,145 @@
+// From options to a running engine. Whatever can be refused is refused before a weight is read.
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/cpu.h"
+#include "cuda/cuda_backend.h"
+#include "engine/engine.h"
+#include "engine/local_engine.h"
+#include "engine/memory_plan.h"
+#include "model/config.h"
+#include "model/decoder.h"
+#include "text/tokenizer.h"
+
+namespace waybill {
+namespace {
+
+// A decoder on its device, ready to run steps. Members are in the order of their lifetimes.
+class LoadedModel {
+ public:
+  LoadedModel(std::unique_ptr<Device> device, const ModelConfig& config, const MemoryPlan& plan,
+              const EngineOptions& options)
+      : device_(std::move(device)), decoder_(*device_, config) {
+    if (options.dummy_weights) {
+      decoder_.Randomize();
+    } else {
+      decoder_.Load(options.model);
+    }
+    cache_ = device_->Allocate(ArenaTag::kCache, plan.pages * device_->PageBytes(config.shape));
+    executor_ = device_->MakeExecutor(config.shape, plan.limits);
+    executor_->Bind(*cache_, [this](Operations& operations) { decoder_.Forward(operations); });
+  }
+
+  StepResult Run(const Step& step) { return executor_->Run(step); }
+
+ private:
+  std::unique_ptr<Device> device_;
+  Decoder decoder_;
+  std::unique_ptr<Arena> cache_;
+  std::unique_ptr<Executor> executor_;
+};
+
+bool UsesGpu(DeviceChoice choice) {
+  if (choice != DeviceChoice::kAuto) return choice == DeviceChoice::kCuda;
+  const cuda::Availability gpu = cuda::Probe();
+  if (gpu.gpu_present && !gpu.obstacle.empty()) {
+    spdlog::warn("running on the CPU, because this machine's GPU cannot be used: {}", gpu.obstacle);
+  }
+  return gpu.gpu_present && gpu.obstacle.empty();
+}
+
+std::unique_ptr<Device> MakeDevice(const EngineOptions& options, bool on_gpu) {
+  if (on_gpu) return cuda::MakeDevice({.graphs = options.graphs});
+  return cpu::MakeDevice({.threads = options.threads, .simd_target = options.simd_target});
+}
+
+void CheckRecording(const EngineOptions& options, const ModelConfig& config) {
+  if (!options.record_routes || config.shape.moe_layers > 0) return;
+  throw ConfigError(fmt::format(
+      "{} is a dense {} model, so it has no routes to record; leave out --routing-replay-config",
+      options.model.string(), config.model_type));
+}
+
+std::shared_ptr<const Tokenizer> LoadTokenizer(const std::filesystem::path& folder) {
+  // A dangling link counts as present, so that the tokenizer reports it.
+  if (exists(symlink_status(folder / "tokenizer.json"))) return std::make_shared<Tokenizer>(folder);
+  spdlog::warn("{} has no tokenizer.json, so only token ids can be served", folder.string());
+  return nullptr;
+}
+
+std::vector<TokenId> EosTokens(const ModelConfig& config, const Tokenizer* tokenizer) {
+  std::vector<TokenId> tokens = config.eos_tokens;
+  const std::optional<TokenId> own = tokenizer ? tokenizer->eos_token() : std::nullopt;
+  if (own && *own < config.shape.vocabulary && !std::ranges::binary_search(tokens, *own)) {
+    tokens.push_back(*own);
+  }
+  return tokens;
+}
+
+SamplingParams ToParams(const SamplingDefaults& defaults) {
+  const SamplingParams neutral;
+  return {.temperature = defaults.temperature.value_or(neutral.temperature),
+          .top_k = defaults.top_k.value_or(neutral.top_k),
+          .top_p = defaults.top_p.value_or(neutral.top_p),
+          .min_p = defaults.min_p.value_or(neutral.min_p),
+          .repetition_penalty = defaults.repetition_penalty.value_or(neutral.repetition_penalty)};
+}
+
+EngineInfo Describe(const EngineOptions& options, const ModelConfig& config, const Device& device,
+                    const MemoryPlan& plan) {
+  EngineInfo info{.options = options,
+                  .model_type = config.model_type,
+                  .device = device.name(),
+                  .shape = config.shape,
+                  .sampling_defaults = ToParams(config.sampling),
+                  .tokenizer = LoadTokenizer(options.model),
+                  .max_model_len = plan.limits.context,
+                  .max_num_seqs = plan.limits.ranges,
+                  .max_num_batched_tokens = plan.limits.rows,
+                  .max_total_tokens = int64_t{plan.pages} * kPageTokens};
+  info.eos_tokens = EosTokens(config, info.tokenizer.get());
+  for (int layer = 0; layer < config.shape.layers; ++layer) {
+    if (config.is_moe[layer]) info.moe_layers.push_back(layer);
+  }
+  return info;
+}
+
+void LogPlan(const EngineInfo& info, const ModelNeeds& needs) {
+  spdlog::info(
+      "{} in {} ({} MiB) on {}: a cache of {} tokens, a context of {}, {} sequences and {} tokens "
+      "a step",
+      info.model_type, info.shape.quantization.name, CeilDiv(needs.weight_bytes, 1 << 20),
+      info.device, info.max_total_tokens, info.max_model_len, info.max_num_seqs,
+      info.max_num_batched_tokens);
+  if (!info.options.max_model_len && info.max_model_len < needs.context) {
+    spdlog::warn("the context is cut from {} to {} tokens to fit the cache; see --max-total-tokens",
+                 needs.context, info.max_model_len);
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Engine> MakeEngine(const EngineOptions& options) {
+  CheckOptions(options);
+  const ModelConfig config = ReadModelConfig(
+      options.model, ParseQuantization(options.quantization, options.quant_group_size));
+  CheckRecording(options, config);
+  const bool on_gpu = UsesGpu(options.device);
+  std::unique_ptr<Device> device = MakeDevice(options, on_gpu);
+  device->CheckSupport(config.shape);
+  const ModelNeeds needs{.shape = config.shape,
+                         .context = config.context_length,
+                         .weight_bytes = WeightBytes(*device, config)};
+  const MemoryPlan plan = PlanMemory(options, needs, *device, on_gpu);
+  EngineInfo info = Describe(options, config, *device, plan);
+  LogPlan(info, needs);
+
+  const auto model = std::make_shared<LoadedModel>(std::move(device), config, plan, options);
+  return MakeLocalEngine(std::move(info), plan.limits,
+                         [model](const Step& step) { return model->Run(step); });
+}
+
+}  // namespace waybill

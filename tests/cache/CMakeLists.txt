@@ -1,0 +1,1 @@
+waybill_test(cache waybill_cache)

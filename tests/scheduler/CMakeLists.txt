@@ -1,0 +1,1 @@
+waybill_test(scheduler waybill_scheduler)

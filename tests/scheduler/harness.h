@@ -1,0 +1,137 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "fake_model.h"
+#include "scheduler/scheduler.h"
+
+namespace waybill {
+
+struct HarnessOptions {
+  int rows = 512;
+  int sequences = 8;
+  int draws = 8;
+  int pages = 64;
+  bool prefix_caching = true;
+};
+
+// Prompts of one `theme` begin alike.
+inline Request FakeRequest(int prompt_size, int max_tokens, int theme = 0) {
+  Request request{.sampling = {.seed = 7}, .stop = {.max_tokens = max_tokens}, .trace = true};
+  for (int i = 0; i < prompt_size; ++i) {
+    request.prompt.push_back(FakeModel::TokenOf(DeriveKey(theme, i), 0));
+  }
+  return request;
+}
+
+// A scheduler on a FakeModel, with the updates of each choice joined. Token t reads "<t>".
+class Harness {
+ public:
+  static constexpr int kMostScores = 5;  // Of a draw's tops, or its probes, and so of a step's.
+  static constexpr TokenId kSpecialToken = 39;
+
+  explicit Harness(const HarnessOptions& options = {})
+      : limits_{.rows = options.rows,
+                .ranges = options.sequences,
+                .context = options.pages * kPageTokens,
+                .draws = options.draws,
+                .edits = FakeModel::kVocabulary,
+                .probes = kMostScores,
+                .tops = kMostScores},
+        model_(limits_, options.pages),
+        scheduler_({.limits = limits_,
+                    .pages = options.pages,
+                    .prefix_caching = options.prefix_caching,
+                    .vocabulary_size = FakeModel::kVocabulary,
+                    .vocabulary = &vocabulary_,
+                    .moe_layers = FakeModel::kMoeLayers,
+                    .top_k = FakeModel::kTopK}) {}
+
+  RequestId Submit(Request request) {
+    const RequestRules rules{.vocabulary = FakeModel::kVocabulary,
+                             .context = limits_.context,
+                             .max_logprobs = kMostScores,
+                             .has_tokenizer = true,
+                             .records_routes = true};
+    scheduler_.Submit(++last_id_, CheckRequest(std::move(request), rules, 0));
+    return last_id_;
+  }
+
+  void Abort(RequestId id) {
+    scheduler_.Interrupt(id, {.reason = FinishReason::kAbort}, updates_);
+    Collect();
+  }
+
+  // `spoiled_draw` comes back as kNoToken.
+  const Step& RunStep(int spoiled_draw = -1) {
+    const Step& step = scheduler_.Plan();
+    const StepResult result = model_.Run(step);
+    if (spoiled_draw >= 0) model_.draws().at(spoiled_draw).token = kNoToken;
+    scheduler_.Commit(result, updates_);
+    rows_ += static_cast<int>(step.tokens.size());
+    ++steps_;
+    Collect();
+    return step;
+  }
+
+  // A livelock fails instead of hanging.
+  void RunToEnd() {
+    while (!idle() && steps_ < 100'000 && !testing::Test::HasFailure()) RunStep();
+    EXPECT_TRUE(idle());
+    EXPECT_EQ(stats().held_pages + stats().running + stats().waiting, 0);
+  }
+
+  const Update& Run(Request request) {
+    const RequestId id = Submit(std::move(request));
+    RunToEnd();
+    return Result(id);
+  }
+
+  const Update& Result(RequestId id, int choice = 0) { return results_[{id, choice}]; }
+  bool idle() const { return scheduler_.Idle(); }
+  SchedulerStats stats() const { return scheduler_.Stats(); }
+  FakeModel& model() { return model_; }
+  int context() const { return limits_.context; }
+  int rows() const { return rows_; }
+  int steps() const { return steps_; }
+  int updates_seen() const { return updates_seen_; }
+
+ private:
+  static Vocabulary MakeVocabulary() {
+    std::vector<Vocabulary::Token> tokens(FakeModel::kVocabulary);
+    for (TokenId id = 0; id < FakeModel::kVocabulary; ++id) {
+      tokens[id] = {.bytes = "<" + std::to_string(id) + ">", .special = id == kSpecialToken};
+    }
+    return Vocabulary(std::move(tokens));
+  }
+
+  void Collect() {
+    for (Update& update : std::exchange(updates_, {})) {
+      ++updates_seen_;
+      Update& joined = results_[{update.request, update.choice}];
+      EXPECT_FALSE(joined.finish) << "an update after the last";
+      EXPECT_TRUE(update.choice == 0 || Result(update.request).request != 0) << "before choice 0";
+      EXPECT_TRUE(joined.tokens.empty() || update.prompt_scores.empty()) << "late prompt scores";
+      joined.tokens.insert(joined.tokens.end(), update.tokens.begin(), update.tokens.end());
+      update.tokens = std::move(joined.tokens);
+      if (update.prompt_scores.empty()) update.prompt_scores = std::move(joined.prompt_scores);
+      joined = std::move(update);
+    }
+  }
+
+  StepLimits limits_;
+  Vocabulary vocabulary_ = MakeVocabulary();
+  FakeModel model_;
+  Scheduler scheduler_;
+  RequestId last_id_ = 0;
+  std::vector<Update> updates_;
+  std::map<std::pair<RequestId, int>, Update> results_;
+  int rows_ = 0;
+  int steps_ = 0;
+  int updates_seen_ = 0;
+};
+
+}  // namespace waybill
