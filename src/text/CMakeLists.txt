@@ -1,1 +1,1 @@
-waybill_module(text USES base PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
+waybill_module(text USES base PRIVATE Boost::headers PkgConfig::pcre2 PkgConfig::utf8proc)

@@ -14,6 +14,10 @@
 
 namespace waybill {
 
+namespace bpe {
+struct Pipeline;
+}  // namespace bpe
+
 // A byte-pair tokenizer that gives the ids and text of Hugging Face `tokenizers`. Immutable, so any
 // number of threads may use one; copies share their tables.
 class Tokenizer {
@@ -36,8 +40,7 @@ class Tokenizer {
   std::optional<TokenId> eos_token() const;
 
  private:
-  struct Stages;
-  std::shared_ptr<const Stages> stages_;
+  std::shared_ptr<const bpe::Pipeline> pipeline_;
 };
 
 }  // namespace waybill
