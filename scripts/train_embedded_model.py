@@ -4,6 +4,7 @@
 import argparse
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 from embedded_model.network import CONTEXT, Draft, make_model, save_checkpoint
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 def measure_accuracy(folder: Path, asked: list[Problem], *, greedy: bool) -> float:
     """Of the saved checkpoint, as transformers loads and samples it."""
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     prompts = [render_prompt(problem, tokenizer) for problem in asked]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")
     sampling = {"do_sample": False} if greedy else {"do_sample": True, "top_k": 0}

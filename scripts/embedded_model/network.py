@@ -68,7 +68,7 @@ class Draft(nn.Module):
 
 
 def save_checkpoint(folder: Path, model: Ernie4_5_MoeForCausalLM, draft: Draft) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in model.named_parameters():
         tensors |= _as_published(name, tensor.detach())
     for name, tensor in draft.state_dict().items():

@@ -119,4 +119,4 @@ def _balance_load(router: Ernie4_5_MoeTopKRouter, _: object, output: tuple[Tenso
     """Moves the selection bias toward idle experts, which needs no auxiliary loss."""
     if torch.is_grad_enabled():
         load = output[2].flatten().bincount(minlength=router.num_experts).float()
-        router.moe_statics.e_score_correction_bias += BIAS_RATE * (1 - load / load.mean())
+        router.moe_statics.e_score_correction_bias.add_(BIAS_RATE * (1 - load / load.mean()))
