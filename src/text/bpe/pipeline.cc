@@ -19,6 +19,8 @@ using Json = nlohmann::json;
 
 constexpr int64_t kMaxTokens = 1 << 22;
 constexpr size_t kMaxSteps = 64;
+// With those of Unicode 17, which `tokenizers` knows in Digits though not in patterns.
+constexpr std::string_view kDigit = R"([\p{N}\x{11de0}-\x{11de9}\x{16ff4}-\x{16ff6}])";
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
@@ -95,7 +97,8 @@ void ReadPreTokenizer(const Json& step, std::vector<PreTokenizer>& steps) {
   if (Type(step) == "Split") {
     steps.push_back(SplitOn(ReadPattern(step), ReadSplitBehavior(step)));
   } else if (Type(step) == "Digits") {
-    steps.push_back(SplitOn(Regex(step.value("individual_digits", false) ? R"(\pN)" : R"(\pN+)")));
+    const char* repeat = step.value("individual_digits", false) ? "" : "+";
+    steps.push_back(SplitOn(Regex(std::string(kDigit) + repeat)));
   } else if (Type(step) == "ByteLevel") {
     if (step.value("add_prefix_space", true)) steps.push_back(EnsurePrefix(" "));
     if (step.value("use_regex", true)) steps.push_back(SplitOn(Regex(kGpt2Words)));
