@@ -1,1 +1,1 @@
-waybill_module(checkpoint USES base PRIVATE CURL::libcurl indicators::indicators)
+waybill_module(checkpoint USES base PRIVATE CURL::libcurl indicators::indicators spdlog::spdlog)

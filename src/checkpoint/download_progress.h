@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace indicators {
+class ProgressBar;
+}  // namespace indicators
+
+namespace waybill {
+
+// Shows one file's download on stderr: a bar on a terminal, else a line now and then.
+class DownloadProgress {
+ public:
+  DownloadProgress(std::string file, uint64_t done_bytes, uint64_t total_bytes);
+  ~DownloadProgress();
+
+  void Advance(uint64_t done_bytes);
+
+ private:
+  int Percent(uint64_t done_bytes) const;
+
+  std::string file_;
+  uint64_t total_bytes_;
+  int shown_percent_;
+  std::unique_ptr<indicators::ProgressBar> bar_;  // Null unless stderr is a terminal.
+};
+
+}  // namespace waybill
