@@ -36,6 +36,7 @@ struct EngineInfo {
   std::string device;
   DecoderShape shape;           // A row of a trace is [shape.moe_layers][shape.top_k].
   std::vector<int> moe_layers;  // The index, among all layers, of each MoE layer.
+  int shared_experts = 0;
   std::vector<TokenId> eos_tokens;
   SamplingParams sampling_defaults;            // From generation_config.json; for callers to apply.
   std::shared_ptr<const Tokenizer> tokenizer;  // Null if the folder has none.

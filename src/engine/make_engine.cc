@@ -101,6 +101,9 @@ EngineInfo Describe(const EngineOptions& options, const ModelConfig& config, con
                   .max_num_batched_tokens = plan.limits.rows,
                   .max_total_tokens = int64_t{plan.pages} * kPageTokens};
   info.eos_tokens = EosTokens(config, info.tokenizer.get());
+  if (config.shared_width > 0) {
+    info.shared_experts = CeilDiv(config.shared_width, config.shape.expert_width);
+  }
   for (int layer = 0; layer < config.shape.layers; ++layer) {
     if (config.is_moe[layer]) info.moe_layers.push_back(layer);
   }

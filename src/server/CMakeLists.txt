@@ -1,0 +1,2 @@
+waybill_module(server USES engine replay text
+               PRIVATE Boost::headers prometheus-cpp::core spdlog::spdlog)

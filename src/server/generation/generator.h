@@ -1,0 +1,45 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <unordered_set>
+
+#include "replay/config.h"
+#include "server/generation/generation.h"
+
+namespace waybill {
+
+// Runs the jobs of every dialect, and stores their traces before it answers them. Thread-safe.
+class Generator {
+ public:
+  // The references must outlive it. Throws ConfigError if the trace store cannot be used.
+  Generator(Engine& engine, const Vocabulary& vocabulary, Metrics& metrics, ReplayConfig replay);
+
+  // Answers `responder` in time. While the trace writer is full, the job waits. Throws RequestError
+  // for a job that is refused outright.
+  void Start(Job job, const std::shared_ptr<Responder>& responder,
+             Generation::Clock::time_point arrival);
+
+  // Aborts the open jobs and any later ones, and returns once those that are open have ended.
+  void Drain();
+
+  // All zero if no traces are stored.
+  TraceWriterCounters trace_counters() const;
+
+ private:
+  void Forget(const std::shared_ptr<Generation>& generation);
+
+  const ReplayConfig replay_;
+  const std::unique_ptr<TraceWriter> trace_writer_;
+
+  std::mutex mutex_;
+  std::condition_variable emptied_;
+  std::unordered_set<std::shared_ptr<Generation>> open_;
+  bool draining_ = false;
+
+  const Generation::Services services_;
+  WorkerPool workers_;  // Last, so that they end before what they use.
+};
+
+}  // namespace waybill

@@ -1,0 +1,69 @@
+#include "server/served_model.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "text/tokenizer.h"
+
+namespace waybill {
+namespace {
+
+void LogDefaults(const SamplingParams& defaults) {
+  const SamplingParams neutral;
+  std::string taken;
+  const auto note = [&](std::string_view name, auto SamplingParams::* field) {
+    if (defaults.*field == neutral.*field) return;
+    taken += fmt::format("{}{} {}", taken.empty() ? "" : ", ", name, defaults.*field);
+  };
+  note("temperature", &SamplingParams::temperature);
+  note("top_k", &SamplingParams::top_k);
+  note("top_p", &SamplingParams::top_p);
+  note("min_p", &SamplingParams::min_p);
+  note("repetition_penalty", &SamplingParams::repetition_penalty);
+  if (taken.empty()) return;
+  spdlog::info("requests that do not set them get these from generation_config.json: {}", taken);
+}
+
+}  // namespace
+
+ServedModel::ServedModel(std::string name, const EngineInfo& info,
+                         std::optional<ChatTemplate> chat_template, LogprobMode logprobs_mode)
+    : name_(std::move(name)),
+      info_(info),
+      chat_template_(std::move(chat_template)),
+      logprobs_mode_(logprobs_mode) {
+  for (TokenId token = 0; token < vocabulary().size(); ++token) {
+    longest_token_ = std::max(longest_token_, vocabulary().Bytes(token).size());
+  }
+  LogDefaults(info_.sampling_defaults);
+}
+
+const Vocabulary& ServedModel::vocabulary() const {
+  return info_.tokenizer ? info_.tokenizer->vocabulary() : no_vocabulary_;
+}
+
+const ChatTemplate& ServedModel::chat_template() const {
+  if (chat_template_) return *chat_template_;
+  throw RequestError("messages",
+                     "messages need a chat template, and this model has none; start the server "
+                     "with --chat-template, or send prompt_token_ids");
+}
+
+std::vector<TokenId> ServedModel::Encode(const std::string& field, std::string_view text,
+                                         bool add_special_tokens) const {
+  if (!info_.tokenizer) {
+    throw RequestError(
+        field, fmt::format("{} is text, but this model has no tokenizer; send token ids", field));
+  }
+  if (text.size() > longest_token_ * info_.max_model_len) {
+    throw RequestError(field, fmt::format("{} has {} bytes, which cannot fit the context length of "
+                                          "{} tokens; shorten it",
+                                          field, text.size(), info_.max_model_len));
+  }
+  return info_.tokenizer->Encode(text, add_special_tokens);
+}
+
+}  // namespace waybill

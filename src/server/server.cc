@@ -1,0 +1,76 @@
+#include "server/server.h"
+
+#include <spdlog/spdlog.h>
+
+#include <chrono>
+#include <latch>
+#include <memory>
+#include <utility>
+
+#include "server/dispatcher.h"
+#include "server/http/http_server.h"
+#include "server/routes.h"
+
+namespace waybill {
+namespace {
+
+// For clients to take their last replies.
+constexpr std::chrono::seconds kGrace(5);
+
+// Owns the parts, and stops them in order however serving ends.
+class Server {
+ public:
+  explicit Server(const ServerOptions& options)
+      : options_(options), http_(options.max_body_bytes), dispatcher_(options.api_key) {}
+
+  ~Server() {
+    dispatcher_.Close();
+    if (backend_) backend_->generator.Drain();
+    http_.Stop(kGrace);
+  }
+
+  void Listen() {
+    const std::string url = http_.Listen(options_.host, options_.port, "--port",
+                                         dispatcher_.Service(/*monitoring_only=*/false));
+    if (options_.metrics_port && (options_.port == 0 || options_.metrics_port != options_.port)) {
+      spdlog::info("metrics are also at {}/metrics",
+                   http_.Listen(options_.host, *options_.metrics_port, "--metrics-port",
+                                dispatcher_.Service(/*monitoring_only=*/true)));
+    }
+    spdlog::info("listening on {}", url);
+  }
+
+  void Load(EngineOptions engine_options) {
+    engine_options.record_routes |= options_.replay.enable_routing_replay;
+    // First, so that a bad template does not wait for the weights.
+    auto chat_template = ChatTemplate::Load(engine_options.model, options_.chat_template);
+    backend_ =
+        std::make_unique<Backend>(options_, MakeEngine(engine_options), std::move(chat_template));
+  }
+
+  void RunUntilSignal() {
+    http_.OnStopSignal([this] { signalled_.count_down(); });
+    dispatcher_.Open(*backend_);
+    spdlog::info("ready to serve {:?}", backend_->model.name());
+    signalled_.wait();
+    spdlog::info("shutting down");
+  }
+
+ private:
+  const ServerOptions& options_;
+  std::latch signalled_{1};
+  HttpServer http_;  // Before whatever holds its responders.
+  std::unique_ptr<Backend> backend_;
+  Dispatcher dispatcher_;
+};
+
+}  // namespace
+
+void Serve(const ServerOptions& options, EngineOptions engine_options) {
+  Server server(options);
+  server.Listen();
+  server.Load(std::move(engine_options));
+  server.RunUntilSignal();
+}
+
+}  // namespace waybill
