@@ -108,7 +108,7 @@ def combine(shared: Tensor, y: Tensor, place: Tensor, weights: Tensor) -> Tensor
 
 
 def grouped(x: Rows, w: Rows, ends: Tensor) -> Tensor:
-    if x[1] is None:
+    if x[1] is None or w[1] is None:
         return torch._grouped_mm(x[0], w[0].mT, ends)
     return torch._scaled_grouped_mm(
         x[0], w[0].mT, x[1], w[1], ends, out_dtype=torch.bfloat16, use_fast_accum=True
@@ -116,8 +116,11 @@ def grouped(x: Rows, w: Rows, ends: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, cache: Tensor, backend: SDPBackend) -> Tensor:
+    keys, values = cache
     with sdpa_kernel(backend):
-        out = F.scaled_dot_product_attention(q, *cache, is_causal=q.shape[2] > 1, enable_gqa=True)
+        out = F.scaled_dot_product_attention(
+            q, keys, values, is_causal=q.shape[2] > 1, enable_gqa=True
+        )
     return out.transpose(1, 2).reshape(-1, HEADS * HEAD)
 
 
@@ -131,7 +134,7 @@ def graph_ms(work: Callable[[], object]) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks))
+    return statistics.median(float(a.elapsed_time(b)) for a, b in pairwise(marks))
 
 
 def floor_ms(layers: list[Layer], case: str, touched: float, experts: str) -> float:
