@@ -1,5 +1,7 @@
 // One cluster for each draw. Which thread sees which token depends on the vocabulary alone, so a
 // draw's bits owe nothing to its neighbours.
+#include <cfloat>
+
 #include "cuda/launch.cuh"
 #include "cuda/sampling/choose.cuh"
 #include "cuda/sampling/cuts.cuh"
@@ -53,8 +55,9 @@ __device__ void RewriteEdited(const Job& job, Rewrite rewrite) {
 // Returns the new peak.
 __device__ float ApplyEdits(const Job& job) {
   RewriteEdited(job, [](const LogitEdit& edit, float z) {
-    // An overflow that meets a forbidding bias gives NaN, which fmaxf drops.
-    return fmaxf((z > 0 ? z / edit.penalty : z * edit.penalty) + edit.bias, -kInfinity);
+    // An extreme penalty or bias saturates, since +inf would make NaN of the softmax.
+    const float penalized = z > 0 ? z / edit.penalty : z * edit.penalty;
+    return fminf(fmaxf(-FLT_MAX, fminf(penalized, FLT_MAX)) + edit.bias, FLT_MAX);
   });
   float peak = -kInfinity;
   job.row.ForEach([&](TokenId, float value) { peak = fmaxf(peak, value); });
