@@ -3,5 +3,5 @@ if(NOT WAYBILL_CUDA)
   return()
 endif()
 
-waybill_module(cuda USES device PRIVATE CUDA::cudart_static)
+waybill_module(cuda USES device PRIVATE CUDA::cudart_static EXCLUDE without_cuda.cc)
 target_include_directories(waybill_cuda SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})

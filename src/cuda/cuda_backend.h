@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "device/device.h"
 
@@ -14,6 +15,9 @@ struct Availability {
 };
 
 Availability Probe();
+
+// What Probe() says of a card with that name and compute capability. Only in builds with CUDA.
+std::string ObstacleOnCard(std::string_view name, int major, int minor);
 
 // No option changes a bit of any result.
 struct Options {

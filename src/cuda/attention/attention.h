@@ -1,0 +1,81 @@
+// Paged attention whose bits are the same in prefill, chunked prefill and split decode.
+//
+// Keys are cut into segments at fixed absolute positions. Each segment's softmax starts afresh, and
+// segments are folded from left to right: by the block that computed them or, after a split, by
+// the next kernel. The plan decides who does each operation, never which are done.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/layout.h"
+#include "cuda/step/table.h"
+#include "device/blocks.h"
+
+namespace waybill::cuda {
+
+constexpr int kSegmentPages = 4;
+constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr int kQueriesPerWarpgroup = 64;
+
+struct Heads {
+  int count, kv_count, dim;
+
+  constexpr int group() const { return count / kv_count; }
+  constexpr int width() const { return count * dim; }
+  constexpr int padded_dim() const { return PaddedHeadDim(dim); }
+};
+
+inline Heads HeadsOf(const DecoderShape& shape) {
+  return {shape.heads, shape.kv_heads, shape.head_dim};
+}
+
+constexpr size_t LayerPageBytes(const Heads& heads) {
+  return Product(heads.kv_count, HeadPageBytes(heads.padded_dim()));
+}
+
+struct LayerCache {
+  std::byte* first_page;
+  size_t page_stride;
+
+  constexpr std::byte* HeadPage(PageId page, int kv_head, int padded_dim) const {
+    return first_page + page * page_stride + Product(kv_head, HeadPageBytes(padded_dim));
+  }
+};
+
+struct AttentionArguments {
+  StepTable table;
+  Heads heads;
+  LayerCache cache;
+
+  const Bf16* qkv;      // The projection's output.
+  const float* q_norm;  // Both or neither.
+  const float* k_norm;
+  float norm_epsilon;
+  const float2* turns;  // [row][pair]
+  int rope_pairs;
+  bool rope_interleaved;
+
+  // [row][head][padded dim]. Here and in cached keys, RoPE's pairs are adjacent whatever the
+  // model's order, which leaves their products as they were.
+  Bf16* queries;
+  float scale;
+  const std::byte* zeros;  // One slab of a page.
+  unsigned* tickets;
+
+  // A segment of a split row: each head's unnormalized output, and its peak and mass.
+  float* partial_outputs;  // [partial][head][dim]
+  float2* partial_totals;  // [partial][head]
+  Bf16* outputs;           // [row][head][dim], padded with zeros to whole groups.
+  RowBuffer out;
+};
+
+// To be called in this order.
+// Applies the norms and RoPE, and writes the queries and the cache.
+void PrepareHeads(const AttentionArguments& arguments, int rows, cudaStream_t stream);
+// `warpgroups`, 1 or 2, must be those that the tasks were planned for.
+void Attend(const AttentionArguments& arguments, int warpgroups, int multiprocessors,
+            cudaStream_t stream);
+// Folds split rows, and turns all rows into the output projection's input.
+void FinishHeads(const AttentionArguments& arguments, int rows, cudaStream_t stream);
+
+}  // namespace waybill::cuda

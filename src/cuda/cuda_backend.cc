@@ -1,0 +1,130 @@
+#include "cuda/cuda_backend.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "cuda/check.h"
+#include "cuda/memory.h"
+#include "cuda/sampling/sample.h"
+#include "cuda/step/executor.h"
+#include "cuda/step/launcher.h"
+#include "cuda/weights/packer.h"
+
+namespace waybill::cuda {
+namespace {
+
+constexpr int kMaxWidth = 1 << 17;
+constexpr size_t kMaxCombineBytes = size_t{224} * 1024;
+
+bool HasKernels(const Scheme& scheme) {
+  return scheme.activation == Element::kE4m3 || scheme.weight == Element::kBf16;
+}
+
+void CheckAtMost(const char* what, size_t value, size_t limit) {
+  if (value <= limit) return;
+  throw ConfigError(fmt::format(
+      "the model's {} is {}, but the GPU takes at most {}; use --device cpu", what, value, limit));
+}
+
+class HopperDevice final : public Device {
+ public:
+  explicit HopperDevice(const Options& options) : options_(options) {
+    Check(cudaGetDeviceProperties(&properties_, 0));
+  }
+
+  std::string name() const override { return properties_.name; }
+  MemoryInfo memory() const override { return QueryMemory(); }
+
+  void CheckSupport(const DecoderShape& shape) const override {
+    const Quantization& quantization = shape.quantization;
+    if (!HasKernels(quantization.experts) || !HasKernels(quantization.dense)) {
+      throw ConfigError(
+          fmt::format("--quantization {} has no GPU kernels; use w4afp8, block_wise_fp8 or "
+                      "wfp8afp8, or --device cpu",
+                      quantization.name));
+    }
+    if (shape.head_dim % 2 != 0) {
+      throw ConfigError(fmt::format(
+          "the model's head_dim is {}, but the GPU takes only even ones; use --device cpu",
+          shape.head_dim));
+    }
+    CheckAtMost("head_dim", shape.head_dim, kMaxHeadDim);
+    CheckAtMost("hidden_size", shape.hidden, kMaxHidden);
+    CheckAtMost("vocab_size", shape.vocabulary, MaxSampledVocabulary());
+    CheckAtMost("widest layer",
+                std::max({shape.dense_width, shape.expert_width, shape.heads * shape.head_dim}),
+                kMaxWidth);
+    CheckAtMost("expert output for a token, in bytes,",
+                CombineSharedBytes(shape.hidden, shape.top_k), kMaxCombineBytes);
+  }
+
+  size_t PackedBytes(const MatrixShape& shape) const override { return cuda::PackedBytes(shape); }
+  size_t PageBytes(const DecoderShape& shape) const override { return cuda::PageBytes(shape); }
+  size_t ScratchBytes(const DecoderShape& shape, const StepLimits& limits) const override {
+    return cuda::ScratchBytes(shape, limits);
+  }
+
+  std::unique_ptr<Arena> Allocate(ArenaTag tag, size_t bytes) override {
+    return AllocateOnDevice(tag, bytes);
+  }
+  std::unique_ptr<Executor> MakeExecutor(const DecoderShape& shape,
+                                         const StepLimits& limits) override {
+    return cuda::MakeExecutor(shape, limits, properties_.multiProcessorCount, options_.graphs);
+  }
+
+  bool Put(const Matrix& matrix, int index, int part, const Values& values) override {
+    return packer_.Put(matrix, index, part, values);
+  }
+  bool Put(const Vector& vector, int first, int count, const Values& values) override {
+    return packer_.Put(vector, first, count, values);
+  }
+  reference::Quantized Unpack(const Matrix& matrix, int index, int part) override {
+    return cuda::Unpack(matrix, index, part);
+  }
+
+ private:
+  Options options_;
+  cudaDeviceProp properties_ = {};
+  Packer packer_;
+};
+
+}  // namespace
+
+std::string ObstacleOnCard(std::string_view name, int major, int minor) {
+  if (major == 9 && minor == 0) return "";
+  return fmt::format(
+      "the GPU is {} (compute capability {}.{}), but waybill's kernels need Hopper (9.0: H100, "
+      "H200, "
+      "H800 or H20); choose one with CUDA_VISIBLE_DEVICES, or use --device cpu",
+      name, major, minor);
+}
+
+Availability Probe() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  int driver_version = 0;  // Stays 0 where there is no driver.
+  cudaDriverGetVersion(&driver_version);
+  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary || driver_version == 0) {
+    return {false, "no NVIDIA GPU was found; use --device cpu"};
+  }
+  if (status != cudaSuccess) {
+    return {
+        true,
+        fmt::format(
+            "CUDA cannot start ({}); it needs NVIDIA's driver 580 or later, or use --device cpu",
+            cudaGetErrorString(status))};
+  }
+  cudaDeviceProp properties;
+  Check(cudaGetDeviceProperties(&properties, 0));
+  return {true, ObstacleOnCard(properties.name, properties.major, properties.minor)};
+}
+
+std::unique_ptr<Device> MakeDevice(const Options& options) {
+  const Availability availability = Probe();
+  if (!availability.obstacle.empty()) throw ConfigError(availability.obstacle);
+  return std::make_unique<HopperDevice>(options);
+}
+
+}  // namespace waybill::cuda

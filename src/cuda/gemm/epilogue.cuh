@@ -1,0 +1,122 @@
+// From a panel's sums to rows in global memory. The sums are [output][token], so they are
+// transposed through shared memory.
+#pragma once
+
+#include "cuda/gemm/problem.cuh"
+
+namespace waybill::cuda::gemm {
+
+// Which panel of the matrix a warpgroup is writing, and for which rows.
+struct PanelTarget {
+  int warpgroup, panel, first_row, tokens;
+};
+
+// The first of this thread's two rows in a panel. The other is 8 later.
+__device__ inline int OwnRow() { return threadIdx.x % kWarpgroup / kWarp * 16 + Lane() / 4; }
+
+__device__ inline void SyncWarpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
+}
+
+__device__ inline float BiasOf(const Gemm& gemm, int panel, int row) {
+  if (gemm.output.bias == nullptr) return 0;
+  const MatrixShape& shape = gemm.weights.shape;
+  if (shape.role != MatrixRole::kGated) {
+    const int output = panel * kPanelRows + row;
+    return output < shape.outputs() ? gemm.output.bias[output] : 0;
+  }
+  const int output = panel * kGatedRows + row % kGatedRows;
+  const int width = shape.part_outputs[0];
+  return output < width ? gemm.output.bias[row / kGatedRows * width + output] : 0;
+}
+
+__device__ inline uint32_t SwiGlu(uint32_t gates, uint32_t ups) {
+  const float2 gate = UnpackBf16(gates);
+  const float2 up = UnpackBf16(ups);
+  const auto silu = [](float x) { return __fdividef(x, 1 + __expf(-x)); };
+  return PackBf16(silu(gate.x) * up.x, silu(gate.y) * up.y);
+}
+
+// Writes the staged tokens, which start at `first_token` of the tile.
+__device__ inline void WriteStaged(const Problem& p, const PanelTarget& target, int first_token) {
+  const std::byte* staging = StagingOf(p, target.warpgroup);
+  const auto staged = [&](int token, int chunk) {
+    return *reinterpret_cast<const uint4*>(staging + Swizzled(token, chunk * 16));
+  };
+  const bool gated = p.gemm.weights.shape.role == MatrixRole::kGated;
+  const int shift = gated ? 2 : 3;  // A panel is 4 or 8 chunks of 16 bytes in each row.
+  const int thread = threadIdx.x % kWarpgroup;
+  const int chunk = thread & ((1 << shift) - 1);
+  const int tokens = min(kStagedTokens, target.tokens - first_token);
+  const size_t row = target.first_row + first_token + (thread >> shift);
+  uint4* out = reinterpret_cast<uint4*>(p.gemm.output.values) +
+               ((row * p.panels + target.panel) << shift) + chunk;
+#pragma unroll 1
+  for (int token = thread >> shift; token < tokens; token += kWarpgroup >> shift) {
+    uint4 values = staged(token, chunk);
+    if (gated) {
+      const uint4 up = staged(token, chunk + 4);
+      values = {SwiGlu(values.x, up.x), SwiGlu(values.y, up.y), SwiGlu(values.z, up.z),
+                SwiGlu(values.w, up.w)};
+    }
+    *out = values;
+    out += kWarpgroup * p.panels;
+  }
+}
+
+// `stage` is the tile's last.
+template <class V, int kCount>
+__device__ void WriteRows(const Problem& p, const PanelTarget& target, const std::byte* stage,
+                          const float (&sums)[kCount]) {
+  constexpr float kUnit = V::kWeight == Element::kInt4 ? kNibbleScale : 1;
+  constexpr int kTokens = 2 * kCount;
+  const float bias[2] = {BiasOf(p.gemm, target.panel, OwnRow()),
+                         BiasOf(p.gemm, target.panel, OwnRow() + 8)};
+  const auto* token_scales = reinterpret_cast<const float2*>(stage + V::kTokenScales) + Lane() % 4;
+  const auto* row_weights = reinterpret_cast<const float2*>(stage + V::kRowWeights) + Lane() % 4;
+  const int chunk = threadIdx.x % kWarpgroup / kWarp * 2 + Lane() / 8 % 2;
+  const uint32_t staging = cute::cast_smem_ptr_to_uint(StagingOf(p, target.warpgroup)) +
+                           Swizzled(Lane() % 8, chunk * 16);
+#pragma unroll
+  for (int first = 0; first < kTokens; first += kStagedTokens) {
+    SyncWarpgroup(target.warpgroup);
+#pragma unroll
+    for (int token = first; token < kTokens && token < first + kStagedTokens; token += 8) {
+      float2 scale = V::kScalesRows ? token_scales[token / 2] : float2{1, 1};
+      scale = {scale.x * kUnit, scale.y * kUnit};
+      const float2 weight =
+          p.gemm.output.row_weights != nullptr ? row_weights[token / 2] : float2{1, 1};
+      const auto finish = [&](int half) {
+        const float* pair = sums + token / 2 + 2 * half;
+        return PackBf16(fmaf(pair[0], scale.x, bias[half]) * weight.x,
+                        fmaf(pair[1], scale.y, bias[half]) * weight.y);
+      };
+      asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(
+                       staging + (token - first) * kSlabBytes),
+                   "r"(finish(0)), "r"(finish(1))
+                   : "memory");
+    }
+    SyncWarpgroup(target.warpgroup);
+    WriteStaged(p, target, first);
+  }
+}
+
+// Eight lanes write one whole sector, so fp32 needs no transpose.
+template <int kCount>
+__device__ void WriteLogits(const Problem& p, const PanelTarget& target,
+                            const float (&sums)[kCount]) {
+  const int stride = p.panels * kPanelRows;
+  const int first_token = Lane() % 4 * 2;
+  float* out = p.gemm.output.logits + Product(target.first_row + first_token, stride) +
+               target.panel * kPanelRows + OwnRow();
+#pragma unroll
+  for (int n = 0; n < kCount / 2; ++n) {
+    if (first_token + n / 2 * 8 + n % 2 < target.tokens) {
+      out[0] = sums[n / 2 * 4 + n % 2] * p.gemm.output.logit_scale;
+      out[8] = sums[n / 2 * 4 + n % 2 + 2] * p.gemm.output.logit_scale;
+    }
+    out += (n % 2 == 1 ? 7 : 1) * stride;  // Stepping a pointer keeps the offsets out of registers.
+  }
+}
+
+}  // namespace waybill::cuda::gemm

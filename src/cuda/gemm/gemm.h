@@ -1,0 +1,49 @@
+// The one GEMM: a grouped one, of which a linear layer is the case of one matrix.
+//
+// Each output is one chain. In bf16 that is wgmma after wgmma over all inputs; otherwise, for each
+// group in turn, four wgmma steps from zero and one fp32 FMA with the group's scale. The batch
+// decides only which SM runs a chain and in which column of how wide an instruction, and neither
+// changes a bit.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/layout.h"
+#include "device/weights.h"
+
+namespace waybill::cuda {
+
+// Which rows of the input belong to which matrix.
+struct RowGroups {
+  const int* counts = nullptr;  // [matrix], on the device.
+  int stride =
+      0;  // From one matrix's first row to the next's; 0 if each follows the last, aligned.
+  // Bounds that the host knows, for choosing tiles.
+  int most_each = 0;
+  int most_total = 0;
+};
+
+// Rows are numbered as in the input. A gated matrix writes SwiGLU's output, of half its width.
+struct GemmOutput {
+  Bf16* values = nullptr;
+  const float* bias = nullptr;
+  const float* row_weights = nullptr;  // Multiply each row before it is rounded.
+  float* logits = nullptr;             // In place of all the above, for bf16 weights: in fp32.
+  float logit_scale = 1;
+};
+
+// What the GEMM needs of the kernel just before it. The less, the more of the two overlaps.
+enum class Needs : uint8_t { kRowsAndCounts, kRows, kNothing };
+
+struct Gemm {
+  Matrix weights;
+  RowBuffer input;
+  RowGroups groups;
+  GemmOutput output;
+  Needs needs = Needs::kRows;
+  unsigned* tickets = nullptr;  // Zero, left zero, and not used by a kernel that may overlap.
+};
+
+void Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream);
+
+}  // namespace waybill::cuda

@@ -1,0 +1,47 @@
+// From the residual to each expert's input rows.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/rows/rows.h"
+#include "device/blocks.h"
+
+namespace waybill::cuda {
+
+// The rows that experts work on. An expert's rows are in the order of arrival, which may differ
+// from run to run and changes no bit.
+struct ExpertRows {
+  RowBuffer input;
+  int* counts;         // [expert], zero before routing.
+  int* places;         // [row][choice]: the row in `input`.
+  float* row_weights;  // For each row of `input`.
+  // From one expert's first row to the next's. With room for every token at every expert, a token
+  // knows its place at once. Otherwise this is 0, and tokens wait in `unplaced` until all are
+  // counted.
+  int stride;
+  RowBuffer unplaced;
+  float* unplaced_weights;  // [row][choice]
+};
+
+struct RouteArguments {
+  StepTable table;
+  Residual residual;  // Without pending experts. Is settled in place.
+  const float* norm;
+  Router router;
+  int top_k;
+  float* partial_logits;  // [row][group of inputs][expert], in whole tiles of experts.
+  ExpertId* routes;       // Of the first row, in this layer.
+  int route_stride;
+  RowBuffer shared_input;  // For the shared experts. Optional.
+  ExpertRows expert_rows;
+
+  constexpr int experts() const { return router.weights.shape.part_outputs[0]; }
+  constexpr int padded_experts() const { return RoundUp(experts(), kRouterTile); }
+};
+
+// To be called in this order, the last only if the stride is 0.
+void ScoreExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
+void ChooseExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
+void PlaceRows(const RouteArguments& arguments, int rows, cudaStream_t stream);
+
+}  // namespace waybill::cuda

@@ -1,0 +1,88 @@
+// The kernels that keep the residual and prepare GEMMs' inputs. Each takes the number of rows to
+// size its grid for.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/layout.h"
+#include "cuda/step/table.h"
+
+namespace waybill::cuda {
+
+// A block holds a whole row of the residual in its registers.
+constexpr int kMaxHidden = 16384;
+
+// Within each group, the residual is ordered so that a warp's 16-byte accesses are contiguous.
+constexpr int ResidualIndex(int column) {
+  const int k = column % kGroupSize;
+  return column - k + k % 16 / 4 * 32 + k / 16 * 4 + k % 4;
+}
+
+// Where a MoE layer left each token's weighted expert outputs.
+struct ExpertOutputs {
+  const Bf16* values = nullptr;
+  const int* places = nullptr;       // [row][choice]: the row in `values`.
+  const ExpertId* routes = nullptr;  // Of the first row, in this layer.
+  int route_stride = 0;
+  int top_k = 0;
+  int experts = 0;
+};
+
+// Shared memory that Normalize() needs to sum a row's experts.
+size_t CombineSharedBytes(int hidden, int top_k);
+
+// A half-layer leaves its output for the next kernel that reads the residual to add, which saves a
+// kernel and a pass over it. All rows are PaddedWidth(hidden) apart.
+struct Residual {
+  float* values = nullptr;
+  int hidden = 0;
+  float norm_epsilon = 0;
+  float scale = 1;                // Of what is added.
+  const Bf16* pending = nullptr;  // A linear layer's output.
+  ExpertOutputs pending_experts;
+};
+
+struct EmbedArguments {
+  StepTable table;
+  Matrix embedding;
+  float scale;
+  float* residual;
+  // What every layer of the step will need is prepared here too.
+  const float* rope_frequencies;
+  int rope_pairs;
+  float rope_magnitude;
+  float2* turns;  // [row][pair]: the cosine and the sine.
+  int* expert_counts;
+  int expert_count_size;
+};
+
+void Embed(const EmbedArguments& arguments, int rows, cudaStream_t stream);
+
+struct NormalizeArguments {
+  StepTable table;
+  Residual residual;
+  float* settled;     // Where the residual goes with what was pending added. Optional.
+  const float* norm;  // Optional, with `out`.
+  RowBuffer out;
+  bool for_draws;  // Row i of `out` is then the row of draw i.
+};
+
+void Normalize(const NormalizeArguments& arguments, int rows, cudaStream_t stream);
+
+// SwiGLU's outputs, whose rows are out.groups * 128 apart. Either kind may be absent.
+struct HiddenRows {
+  const Bf16* values = nullptr;
+  RowBuffer out;
+};
+
+struct QuantizeHiddenArguments {
+  StepTable table;
+  HiddenRows dense;
+  HiddenRows experts;
+  const int* places;  // As in ExpertOutputs.
+  int top_k;          // 0 without experts.
+};
+
+void QuantizeHidden(const QuantizeHiddenArguments& arguments, int rows, cudaStream_t stream);
+
+}  // namespace waybill::cuda

@@ -1,0 +1,52 @@
+// All that a step keeps in device memory besides the weights and the cache.
+#pragma once
+
+#include "cuda/step/staging.h"
+#include "device/arena_layout.h"
+
+namespace waybill::cuda {
+
+// Kernels that overlap must not share a counter, so launches take these in turn.
+constexpr int kTicketCounters = 16;
+
+// Room for a RowBuffer of any width and capacity up to those that it was laid out for.
+struct RowSpace {
+  std::byte* values = nullptr;
+  float* scales = nullptr;
+};
+
+struct Scratch {
+  Tables tables;
+  unsigned* tickets;
+  float* rope_frequencies;
+  float2* turns;
+
+  float* residual;
+  Bf16* pending;
+  RowSpace dense_input;
+  Bf16* dense_output;  // Of the QKV projection, or of SwiGLU.
+  float* logits;
+
+  Bf16* queries;
+  std::byte* zeros;
+  float* partial_outputs;
+  float2* partial_totals;
+  Bf16* attention_outputs;
+
+  int expert_row_capacity;
+  float* partial_logits;
+  int* expert_counts;  // [MoE layer][expert]
+  int* places;
+  float* row_weights;
+  RowSpace unplaced;
+  float* unplaced_weights;
+  RowSpace expert_input;
+  Bf16* expert_output;  // Of SwiGLU, and then of the down projection.
+};
+
+// Room for the rows of all experts when each follows the last.
+int PackedExpertRows(const DecoderShape& shape, int rows);
+
+Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, ArenaLayout& arena);
+
+}  // namespace waybill::cuda
