@@ -6,11 +6,10 @@ import random
 import subprocess
 
 import pytest
+from harness.locations import EMBEDDED_MODEL, hub_model, program
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
-
-from harness.locations import EMBEDDED_MODEL, hub_model, program
 
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"

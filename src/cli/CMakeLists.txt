@@ -1,0 +1,13 @@
+waybill_module(cli USES checkpoint cpu cuda engine model server text
+               PRIVATE CLI11::CLI11 spdlog::spdlog EXCLUDE "/main\\.cc$")
+# Flags are parsed once, and optimising CLI11 takes far longer.
+set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(run.cc PROPERTIES COMPILE_DEFINITIONS
+                            WAYBILL_VERSION="${PROJECT_VERSION}")
+
+add_executable(waybill main.cc)
+target_link_libraries(waybill PRIVATE waybill_cli)
+
+# The program looks for the embedded model where an installed copy has it.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/waybill)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/models ${PROJECT_BINARY_DIR}/share/waybill/models SYMBOLIC)

@@ -1,0 +1,333 @@
+#include "cli/command_line.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <utility>
+
+#include "base/errors.h"
+#include "cli/foreign_flags.h"
+#include "replay/config.h"
+
+namespace waybill {
+namespace {
+
+constexpr const char* kModelHelp =
+    "A checkpoint's folder or Hugging Face name; by default, the embedded model";
+
+constexpr const char* kExamples = R"(Examples:
+  waybill                                 ask the embedded model, and show its experts
+  waybill generate "What is 12 + 34?"
+  waybill serve ibm-granite/granite-3.1-1b-a400m-instruct
+  waybill serve --help)";
+
+constexpr const char* kServeExamples = R"(Examples:
+  waybill serve ibm-granite/granite-3.1-1b-a400m-instruct --port 8000
+  waybill serve baidu/ERNIE-4.5-21B-A3B-PT --quantization w4afp8 \
+      --routing-replay-config '{"enable_routing_replay": true, "local_store_dir": "traces"}'
+
+In a flag's name, _ equals -. docs/flags.md lists the other servers' flags that are accepted.)";
+
+constexpr const char* kGenerateExamples = R"(Examples:
+  waybill generate "What is 12 + 34?" --show-experts
+  waybill generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --temperature 0
+  waybill generate ./my-model "Once upon a time" --raw --max-tokens 50 --json)";
+
+template <typename Integer>
+CLI::Validator Between(Integer lowest, Integer highest = std::numeric_limits<Integer>::max()) {
+  return CLI::Validator(
+      [=](const std::string& text) {
+        Integer value = 0;
+        const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+        const bool valid = error == std::errc() && end == text.data() + text.size() &&
+                           value >= lowest && value <= highest;
+        return valid
+                   ? ""
+                   : fmt::format("{:?} is not a whole number from {} to {}", text, lowest, highest);
+      },
+      "");
+}
+
+// An option whose text `take` converts and stores.
+CLI::Option* AddText(CLI::App& app, const std::string& names,
+                     const std::function<void(const std::string&)>& take, const std::string& help) {
+  return app.add_option_function<std::string>(names, take, help);
+}
+
+// An option that takes one of some words. The first is the default.
+template <typename Value>
+void AddChoice(CLI::App& app, const std::string& name, Value& target,
+               const std::vector<std::pair<std::string, Value>>& choices, const std::string& help) {
+  std::string words;
+  for (const auto& choice : choices) words += (words.empty() ? "" : ", ") + choice.first;
+  const auto take = [=, &target](const std::string& word) {
+    const auto chosen = std::ranges::find(choices, word, &std::pair<std::string, Value>::first);
+    if (chosen == choices.end()) {
+      throw ConfigError(fmt::format("{} is {:?}; use one of {}", name, word, words));
+    }
+    target = chosen->second;
+  };
+  AddText(app, name, take, fmt::format("{}: {}", help, words))->default_str(choices[0].first);
+}
+
+void AddModelFlags(CLI::App& app, CommandLine& line) {
+  app.option_defaults()->group("Model");
+  app.add_option("--revision", line.hub.revision, "The hub's branch, tag or commit")
+      ->capture_default_str();
+  AddChoice(app, "--load-format", line.engine.dummy_weights,
+            {{"auto", false}, {"safetensors", false}, {"dummy", true}},
+            "Where weights come from (dummy ones are random)");
+  app.add_option("-q,--quantization", line.engine.quantization,
+                 "Quantizes at load: block_wise_fp8, wfp8afp8, w4afp8, wint8, wint4, ...");
+  app.add_option("--quant-group-size", line.engine.quant_group_size,
+                 "Inputs that share a scale in the experts' activations: 128, or -1 for all");
+  app.add_option("--max-model-len,--context-length", line.engine.max_model_len,
+                 "Tokens of a prompt and its output together")
+      ->check(Between(1));
+}
+
+void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Device");
+  AddChoice(
+      app, "--device", engine.device,
+      {{"auto", DeviceChoice::kAuto}, {"cuda", DeviceChoice::kCuda}, {"cpu", DeviceChoice::kCpu}},
+      "The back end");
+  app.add_option("--gpu-memory-utilization,--mem-fraction-static", engine.gpu_memory_utilization,
+                 "The share of the GPU's memory to fill")
+      ->capture_default_str();
+  app.add_flag_callback(
+      "--enforce-eager,--disable-cuda-graph", [&] { engine.graphs = false; },
+      "Runs without CUDA graphs");
+  AddText(
+      app, "--graph-optimization-config",
+      [&](const std::string& json) { engine.graphs &= ParseGraphConfig(json); },
+      R"(The same, as {"use_cudagraph": false})")
+      ->type_name("JSON");
+  app.add_option("--threads", engine.threads, "CPU threads; by default, all that may be used")
+      ->check(Between(0, 4096));
+  app.add_option("--simd-target", engine.simd_target,
+                 "A CPU instruction set that --version lists; by default, the best");
+}
+
+void AddBatchingFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Batching and cache");
+  app.add_option("--max-num-seqs,--max-running-requests", engine.max_num_seqs,
+                 "Sequences that run at once")
+      ->check(Between(1));
+  app.add_option("--max-num-batched-tokens,--chunked-prefill-size", engine.max_num_batched_tokens,
+                 "Tokens in one step")
+      ->check(Between(1));
+  app.add_option("--max-total-tokens", engine.max_total_tokens, "Positions in the KV cache")
+      ->check(Between<int64_t>(1));
+  app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching,!--disable-radix-cache",
+               engine.prefix_caching, "Reuses the cache of a common prefix; on by default")
+      ->disable_flag_override();
+}
+
+void AddLogprobsMode(CLI::App& app, LogprobMode& mode) {
+  AddChoice(app, "--logprobs-mode", mode,
+            {{"raw_logprobs", LogprobMode::kRaw}, {"processed_logprobs", LogprobMode::kProcessed}},
+            "Before or after penalties, temperature and truncation");
+}
+
+void AddChatTemplate(CLI::App& app, std::string& chat_template) {
+  app.add_option("--chat-template", chat_template, "A Jinja file or text, in place of the model's");
+}
+
+void AddLogLevel(CLI::App& app, std::string& level, const std::string& fallback) {
+  app.preparse_callback([&level, fallback](size_t /*arguments*/) { level = fallback; });
+  app.add_option("--log-level", level, "The least that is logged: debug, info, warning, error")
+      ->transform(
+          CLI::IsMember({"debug", "info", "warning", "error"}, CLI::ignore_case).description(""))
+      ->default_str(fallback);
+}
+
+void AddServerFlags(CLI::App& app, CommandLine& line) {
+  ServerOptions& server = line.server;
+  app.option_defaults()->group("Server");
+  app.add_option("--host", server.host, "The address to listen on")->capture_default_str();
+  app.add_option("--port", server.port, "0 picks a free one")
+      ->check(Between(0, 65535))
+      ->capture_default_str();
+  app.add_option("--metrics-port", server.metrics_port, "A second port, for /metrics and /health")
+      ->check(Between(0, 65535));
+  app.add_option("--api-key", server.api_key, "The bearer token that requests must carry")
+      ->envname("WAYBILL_API_KEY")
+      ->check([](const std::string& key) { return key.empty() ? "the key is empty" : ""; });
+  app.add_option("--served-model-name", server.served_model_name, "By default, MODEL as given");
+  app.add_option("--max-body-bytes", server.max_body_bytes, "A larger request gets 413")
+      ->check(Between<uint64_t>(1))
+      ->capture_default_str();
+  app.add_option("--max-queued-requests", line.engine.max_queued_requests, "More get 429")
+      ->check(Between(1))
+      ->capture_default_str();
+  AddLogLevel(app, line.log_level, "info");
+}
+
+void AddRolloutFlags(CLI::App& app, CommandLine& line) {
+  app.option_defaults()->group("Rollouts");
+  AddText(
+      app, "--routing-replay-config",
+      [&](const std::string& json) { line.server.replay = ParseReplayConfig(json); },
+      "Stores each request's routing trace")
+      ->type_name("JSON");
+  AddChatTemplate(app, line.server.chat_template);
+  AddLogprobsMode(app, line.server.logprobs_mode);
+  app.add_option("--max-logprobs", line.engine.max_logprobs,
+                 "The most top log-probabilities that a request may ask for")
+      ->check(Between(0))
+      ->capture_default_str();
+  app.add_option("--seed,--random-seed", line.engine.seed,
+                 "Seeds the seeds of requests that bring none")
+      ->check(Between<uint64_t>(0));
+}
+
+void AddForeignFlags(CLI::App& app) {
+  app.option_defaults()->group("");  // Hides them from the help.
+  for (const ForeignFlag& flag : ForeignFlags()) {
+    if (flag.takes_value) {
+      AddText(
+          app, flag.names, [&](const std::string& value) { CheckForeignFlag(flag, value); }, "");
+    } else {
+      app.add_flag_callback(flag.names, [&] { CheckForeignFlag(flag, ""); });
+    }
+  }
+}
+
+void AddServe(CLI::App& program, CommandLine& line) {
+  CLI::App& app = *program.add_subcommand("serve", "Serves a model over OpenAI's HTTP API");
+  app.usage("Usage: waybill serve [MODEL] [OPTIONS]")->footer(kServeExamples);
+  const auto set_model = [&](const std::string& model) { line.model = model; };
+  CLI::Option* positional = AddText(app, "MODEL", set_model, kModelHelp);
+  AddText(app, "--model,--model-path", set_model, "MODEL, as a flag")
+      ->group("Model")
+      ->excludes(positional);
+  AddModelFlags(app, line);
+  AddServerFlags(app, line);
+  AddRolloutFlags(app, line);
+  AddBatchingFlags(app, line.engine);
+  AddDeviceFlags(app, line.engine);
+  AddForeignFlags(app);
+  app.callback([&] { line.command = Command::kServe; });
+}
+
+void AddSamplingFlags(CLI::App& app, GenerateOptions& options) {
+  app.option_defaults()->group("Sampling (by default, as the model's generation_config.json says)");
+  app.add_option("--temperature", options.temperature, "0 is greedy");
+  app.add_option("--top-k", options.top_k, "Keeps this many of the likeliest tokens");
+  app.add_option("--top-p", options.top_p, "Keeps the likeliest tokens that hold this mass");
+  app.add_option("--min-p", options.min_p, "Keeps tokens with this share of the highest chance");
+  app.add_option("--repetition-penalty", options.repetition_penalty, "1 is none");
+  app.add_option("--presence-penalty", options.presence_penalty, "0 is none");
+  app.add_option("--frequency-penalty", options.frequency_penalty, "0 is none");
+  app.add_option("--seed", options.seed, "Makes the output repeatable")
+      ->check(Between<uint64_t>(0));
+}
+
+void AddTextFlags(CLI::App& app, CommandLine& line) {
+  GenerateOptions& options = line.generate;
+  app.option_defaults()->group("Input and output");
+  CLI::Option* raw = app.add_flag("--raw", options.raw, "Continues PROMPT, with no chat template");
+  app.add_option("--system", options.system, "A system message")->excludes(raw);
+  AddChatTemplate(app, options.chat_template);
+  app.add_option("--max-tokens", options.max_tokens, "The most tokens to generate")
+      ->check(Between(1))
+      ->capture_default_str();
+  app.add_flag("--ignore-eos", options.ignore_eos, "Goes on past the model's end token");
+  app.add_flag("--show-experts", options.show_experts, "Prints the experts of each new token");
+  app.add_flag("--json", options.json, "Prints text, ids, log-probabilities and routes as JSON");
+  AddLogprobsMode(app, options.logprobs_mode);
+  AddLogLevel(app, line.log_level, "warning");
+}
+
+// The parser fills positionals from the left, so a lone one arrives as the model.
+void TakeLoneArgumentAsPrompt(CommandLine& line) {
+  if (!line.model) throw ConfigError("generate needs a PROMPT; see `waybill generate --help`");
+  std::error_code not_a_path;
+  if (std::filesystem::exists(std::filesystem::path(*line.model) / "config.json", not_a_path)) {
+    throw ConfigError(fmt::format("{:?} is a model; give a PROMPT after it", *line.model));
+  }
+  line.generate.prompt = *std::exchange(line.model, std::nullopt);
+}
+
+void AddGenerate(CLI::App& program, CommandLine& line) {
+  CLI::App& app = *program.add_subcommand("generate", "Answers one prompt, without a server");
+  app.usage("Usage: waybill generate [MODEL] PROMPT [OPTIONS]")->footer(kGenerateExamples);
+  AddText(app, "MODEL", [&](const std::string& model) { line.model = model; }, kModelHelp);
+  CLI::Option* prompt = app.add_option("PROMPT", line.generate.prompt, "The user's message");
+  AddTextFlags(app, line);
+  AddSamplingFlags(app, line.generate);
+  AddModelFlags(app, line);
+  AddBatchingFlags(app, line.engine);
+  AddDeviceFlags(app, line.engine);
+  app.callback([&line, prompt] {
+    line.command = Command::kGenerate;
+    if (prompt->empty()) TakeLoneArgumentAsPrompt(line);
+  });
+}
+
+// Spells each known flag with hyphens, and leaves every other argument as it is.
+std::vector<std::string> WithHyphens(std::vector<std::string> arguments, CLI::App& program) {
+  const CLI::App* command =
+      arguments.empty() ? nullptr : program.get_subcommand_no_throw(arguments[0]);
+  for (std::string& argument : arguments) {
+    if (command == nullptr || argument == "--") break;
+    if (!argument.starts_with("--")) continue;
+    std::string name = argument.substr(0, argument.find('='));
+    std::ranges::replace(name, '_', '-');
+    if (command->get_option_no_throw(name) != nullptr) argument.replace(0, name.size(), name);
+  }
+  return arguments;
+}
+
+// Names only the first: what follows an unknown flag may be its value, and secret.
+void RefuseLeftovers(const CLI::App& program) {
+  for (const std::string& argument : program.remaining(/*recurse=*/true)) {
+    if (argument == "--") continue;
+    const bool is_flag = argument.starts_with('-');
+    const std::vector<CLI::App*> commands = program.get_subcommands();
+    throw ConfigError(fmt::format("{} {:?}; see `waybill {}--help`",
+                                  is_flag ? "unknown flag" : "unexpected argument",
+                                  is_flag ? argument.substr(0, argument.find('=')) : argument,
+                                  commands.empty() ? "" : commands[0]->get_name() + " "));
+  }
+}
+
+}  // namespace
+
+CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
+  CommandLine line;
+  CLI::App program("Rolls out mixture-of-experts models, and records the experts of every token.",
+                   "waybill");
+  program.require_subcommand(0, 1)->allow_extras()->allow_non_standard_option_names();
+  program.option_defaults()->take_last();
+  program.get_formatter()->column_width(44);
+  program.get_formatter()->right_column_width(56);
+  program.get_formatter()->enable_footer_formatting(false);
+  program.footer(kExamples);
+  program.set_version_flag("--version", "", "Prints the version and the back ends");
+  AddServe(program, line);
+  AddGenerate(program, line);
+  try {
+    std::vector<std::string> reversed = WithHyphens(arguments, program);
+    std::ranges::reverse(reversed);
+    program.parse(reversed);
+  } catch (const CLI::CallForHelp&) {
+    return {.command = Command::kHelp, .help = program.help()};
+  } catch (const CLI::CallForVersion&) {
+    return {.command = Command::kVersion};
+  } catch (const CLI::ParseError& error) {
+    RefuseLeftovers(program);
+    throw ConfigError(error.what());
+  }
+  RefuseLeftovers(program);
+  line.hub.weights = !line.engine.dummy_weights;
+  return line;
+}
+
+}  // namespace waybill

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/hub.h"
+#include "cli/generate.h"
+#include "engine/options.h"
+#include "server/server.h"
+
+namespace waybill {
+
+enum class Command { kDemo, kHelp, kVersion, kServe, kGenerate };
+
+// What the arguments ask for. `engine.model` is empty until `model` has been resolved.
+struct CommandLine {
+  Command command = Command::kDemo;
+  std::string help;                  // For kHelp.
+  std::optional<std::string> model;  // A folder or a hub name; empty for the embedded model.
+  std::string log_level = "warning";
+  HubOptions hub;
+  EngineOptions engine;
+  ServerOptions server;
+  GenerateOptions generate;
+};
+
+// `arguments` leave out the program's name. Throws ConfigError.
+CommandLine ParseCommandLine(const std::vector<std::string>& arguments);
+
+}  // namespace waybill

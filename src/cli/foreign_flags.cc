@@ -1,0 +1,67 @@
+#include "cli/foreign_flags.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/errors.h"
+
+namespace waybill {
+namespace {
+
+constexpr std::string_view kOneRank = "waybill runs on one device; use 1";
+constexpr std::string_view kNoSpeculation = "waybill does not speculate; leave it out";
+constexpr std::string_view kNoUpdates = "weights stay as they were loaded; leave it out";
+constexpr std::string_view kNoParsers = "replies carry the model's text unparsed; leave it out";
+
+constexpr auto kFlags = std::to_array<ForeignFlag>({
+    // What these ask for always holds, or concerns the other servers' insides.
+    {.names = "--enable-logprob,--trust-remote-code,--enable-chunked-prefill"},
+    {.names = "--lm-head-fp32,--enable-fp32-lm-head,--moe-gate-fp32"},
+    {.names = "--enable-expert-parallel"},
+    {.names = "--engine-worker-queue-port,--cache-queue-port", .takes_value = true},
+    {"--load-choices", true, "use default or default_v1", {"default", "default_v1"}},
+
+    {"--tensor-parallel-size,--tp-size,--tp,-tp", true, kOneRank, {"1"}},
+    {"--data-parallel-size,--dp-size,--dp,-dp", true, kOneRank, {"1"}},
+    {"--ep-size,--ep", true, kOneRank, {"1"}},
+    {"--use-internode-ll-two-stage", false, "waybill runs on one device; leave it out"},
+    {"--speculative-config", true, kNoSpeculation},
+    {"--speculative-algorithm", true, kNoSpeculation},
+    {"--speculative-num-steps", true, kNoSpeculation},
+    {"--dynamic-load-weight", false, kNoUpdates},
+    {"--enable-sleep-mode", false, kNoUpdates},
+    {"--enable-memory-saver", false, kNoUpdates},
+    {"--tool-call-parser", true, kNoParsers},
+    {"--reasoning-parser", true, kNoParsers},
+    {"--enable-return-routed-experts", false,
+     "traces go to a store, not into replies; use --routing-replay-config"},
+});
+
+}  // namespace
+
+std::span<const ForeignFlag> ForeignFlags() { return kFlags; }
+
+void CheckForeignFlag(const ForeignFlag& flag, std::string_view value) {
+  if (flag.refusal.empty()) return;
+  if (!value.empty() && std::ranges::count(flag.neutral_values, value) > 0) return;
+  std::string names = flag.names;
+  std::ranges::replace(names, ',', '/');
+  throw ConfigError(fmt::format("{}{}{} is not supported: {}", names, value.empty() ? "" : " ",
+                                value, flag.refusal));
+}
+
+bool ParseGraphConfig(std::string_view json) {
+  const auto config = nlohmann::json::parse(json, nullptr, /*allow_exceptions=*/false);
+  if (config.is_object()) {
+    const auto graphs = config.find("use_cudagraph");
+    if (graphs == config.end()) return true;
+    if (graphs->is_boolean()) return graphs->get<bool>();
+  }
+  throw ConfigError(fmt::format(
+      R"(--graph-optimization-config is {}; use JSON such as {{"use_cudagraph": false}})", json));
+}
+
+}  // namespace waybill

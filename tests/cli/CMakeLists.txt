@@ -1,0 +1,1 @@
+waybill_test(cli waybill_cli)
