@@ -188,7 +188,8 @@ void AddRolloutFlags(CLI::App& app, CommandLine& line) {
 }
 
 void AddForeignFlags(CLI::App& app) {
-  app.option_defaults()->group("");  // Hides them from the help.
+  app.allow_non_standard_option_names();  // As in -tp.
+  app.option_defaults()->group("");       // Hides them from the help.
   for (const ForeignFlag& flag : ForeignFlags()) {
     if (flag.takes_value) {
       AddText(
@@ -304,7 +305,7 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
   CommandLine line;
   CLI::App program("Rolls out mixture-of-experts models, and records the experts of every token.",
                    "waybill");
-  program.require_subcommand(0, 1)->allow_extras()->allow_non_standard_option_names();
+  program.require_subcommand(0, 1)->allow_extras();
   program.option_defaults()->take_last();
   program.get_formatter()->column_width(44);
   program.get_formatter()->right_column_width(56);
