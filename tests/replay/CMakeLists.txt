@@ -1,0 +1,1 @@
+waybill_test(replay waybill_replay)
