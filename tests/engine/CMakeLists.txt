@@ -1,0 +1,1 @@
+waybill_test(engine waybill_engine spdlog::spdlog)

@@ -1,0 +1,216 @@
+// The same requests give the same bits under every pair of settings. A new feature adds an axis.
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+#include <spdlog/spdlog.h>
+
+#include <functional>
+#include <set>
+#include <tuple>
+
+#include "cpu/cpu.h"
+#include "engine/engine.h"
+#include "small_models.h"
+#include "support/backends.h"
+
+namespace waybill {
+namespace {
+
+struct Setting {
+  std::string name;
+  std::function<void(EngineOptions&)> apply;
+};
+using Axis = std::vector<Setting>;
+
+template <class Field, class Value>
+Axis AxisOf(std::string_view name, Field EngineOptions::* field, const std::vector<Value>& values) {
+  Axis axis;
+  for (const Value& value : values) {
+    axis.push_back({fmt::format("{}={}", name, value),
+                    [=](EngineOptions& options) { options.*field = value; }});
+  }
+  return axis;
+}
+
+constexpr int kTightPool = 12 * kPageTokens;
+
+// The first settings make the reference: one sequence at a time, nothing cached or pre-empted.
+std::vector<Axis> Axes(bool on_gpu) {
+  using Options = EngineOptions;
+  std::vector<Axis> axes = {
+      AxisOf("batch", &Options::max_num_seqs, std::vector{1, 5, 96}),
+      AxisOf("chunk", &Options::max_num_batched_tokens, std::vector{200, 37, 2048}),
+      AxisOf("prefix_cache", &Options::prefix_caching, std::vector{false, true}),
+      AxisOf("pool", &Options::max_total_tokens, std::vector{16'384, kTightPool}),
+  };
+  if (on_gpu) {
+    axes.push_back(AxisOf("graphs", &Options::graphs, std::vector{false, true}));
+  } else {
+    axes.push_back(AxisOf("threads", &Options::threads, std::vector{1, 3}));
+    axes.push_back(AxisOf("simd", &Options::simd_target, cpu::SimdTargets()));
+  }
+  return axes;
+}
+
+using Combination = std::vector<size_t>;  // One setting of each axis.
+using Pairs = std::set<std::tuple<size_t, size_t, size_t, size_t>>;
+
+Pairs UnmetPairs(const Combination& combination, const Pairs& met) {
+  Pairs pairs;
+  for (size_t a = 0; a < combination.size(); ++a) {
+    for (size_t b = 0; b < a; ++b) {
+      const std::tuple pair(a, combination[a], b, combination[b]);
+      if (!met.contains(pair)) pairs.insert(pair);
+    }
+  }
+  return pairs;
+}
+
+// The reference; then the same with the last batch and chunk, which makes the largest steps; then,
+// until every pair has met, the best of some seeded candidates.
+std::vector<Combination> CoverPairs(const std::vector<Axis>& axes, uint64_t seed) {
+  size_t pairs = 0;
+  for (size_t a = 0; a < axes.size(); ++a) {
+    for (size_t b = 0; b < a; ++b) pairs += axes[a].size() * axes[b].size();
+  }
+  std::vector<Combination> cover(2, Combination(axes.size()));
+  for (size_t axis : {0, 1}) cover[1][axis] = axes[axis].size() - 1;
+  Pairs met;
+  for (const Combination& combination : cover) met.merge(UnmetPairs(combination, met));
+  for (uint64_t draw = 0; met.size() < pairs;) {
+    Combination best = cover[0];
+    for (int i = 0; i < 40; ++i) {
+      Combination candidate;
+      for (const Axis& axis : axes) candidate.push_back(DeriveKey(seed, draw++) % axis.size());
+      if (UnmetPairs(candidate, met).size() > UnmetPairs(best, met).size()) best = candidate;
+    }
+    if (best == cover[0]) continue;
+    met.merge(UnmetPairs(best, met));
+    cover.push_back(best);
+  }
+  return cover;
+}
+
+std::vector<Request> Workload() {
+  std::vector<Request> requests;
+  const auto add = [&](int prompt_size, int max_tokens, int theme,
+                       SamplingParams sampling) -> Request& {
+    Request& request = requests.emplace_back(SmallRequest(prompt_size, max_tokens, theme));
+    request.sampling = std::move(sampling);
+    request.sampling.seed = requests.size();
+    return request;
+  };
+  // These five start together in the tight pool, and then outgrow it.
+  add(120, 30, 1, {.temperature = 0}).logprobs = {.top = 3};
+  add(121, 30, 2, {.temperature = 0.7f, .top_p = 0.9f}).logprobs = {
+      .mode = LogprobMode::kProcessed, .top = 2, .kept_sets = true};
+  add(122, 30, 3, {.top_k = 20, .min_p = 0.05f}).logprobs = {.mode = LogprobMode::kTempered};
+  add(123, 30, 4,
+      {.repetition_penalty = 1.3f, .presence_penalty = 0.5f, .frequency_penalty = 0.2f});
+  add(124, 30, 5, {.logit_bias = {{7, 2}}}).logprobs = {.prompt_start = 0, .probes = {7, 300}};
+  // Long prompts that begin alike.
+  add(650, 8, 6, {.top_p = 0.8f}).n = 3;
+  add(640, 3, 6, {.temperature = 0});
+  add(200, 0, 6, {}).logprobs = {.prompt_start = 130, .prompt_top = 2};
+  // More ranges of one than a tile has rows.
+  add(9, 3, 7, {}).n = 70;
+  add(1, 4, 8, {}).trace = false;
+  return requests;
+}
+
+using Results = std::vector<std::vector<Completion>>;
+
+void ExpectEqual(const Results& results, const Results& reference) {
+  for (size_t i = 0; i < reference.size(); ++i) {
+    for (const Completion& expected : reference[i]) {
+      SCOPED_TRACE(fmt::format("request {}, choice {}", i, expected.choice));
+      const Completion& actual = results[i].at(expected.choice);
+      ASSERT_EQ(actual.finish->error, "");
+      ASSERT_TRUE(actual.trace == expected.trace);
+      ASSERT_TRUE(actual.prompt_scores == expected.prompt_scores);
+      ASSERT_TRUE(actual.tokens == expected.tokens);
+    }
+  }
+}
+
+// Equality would mean little for a model that always did the same.
+void ExpectWholeAndVaried(const Results& results, const std::vector<Request>& requests,
+                          int experts) {
+  std::set<TokenId> tokens;
+  std::set<ExpertId> used;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    for (const Completion& choice : results[i]) {
+      ASSERT_EQ(choice.tokens.size(), requests[i].stop.max_tokens);
+      for (const ScoredToken& drawn : choice.tokens) tokens.insert(drawn.token);
+      ASSERT_EQ(choice.trace.has_value(), requests[i].trace);
+      if (!choice.trace) continue;
+      EXPECT_EQ(choice.trace->rows(), requests[i].prompt.size() + choice.tokens.size() - 1);
+      EXPECT_NO_THROW(CheckRoutes(*choice.trace, experts));
+      for (ExpertId id : choice.trace->Flatten()) used.insert(id);
+    }
+  }
+  EXPECT_GT(tokens.size(), 50);
+  EXPECT_EQ(used.size(), experts);
+}
+
+void ExpectTheSettingsMattered(const EngineOptions& options, const EngineStats& stats) {
+  EXPECT_EQ(stats.cached_tokens > 0, options.prefix_caching);
+  EXPECT_EQ(stats.preemptions > 0,
+            options.max_total_tokens == kTightPool && options.max_num_seqs > 1);
+}
+
+class SameBitsTest : public BackendTest {
+ protected:
+  // Hundreds of engines would each announce themselves.
+  static void SetUpTestSuite() { spdlog::set_level(spdlog::level::err); }
+
+  static void Check(const std::string& quantization, int group_size = 0) {
+    for (std::string_view config : {kSmallErnie, kSmallGlm}) {
+      const DummyModel model(config);
+      EngineOptions options = model.options();
+      options.device = on_gpu() ? DeviceChoice::kCuda : DeviceChoice::kCpu;
+      options.quantization = quantization;
+      options.quant_group_size = group_size;
+      RunMatrix(options, /*seed=*/config.size() + quantization.size() + group_size);
+    }
+  }
+
+  static bool on_gpu() { return GetParam() == Backend::kCuda; }
+
+ private:
+  static void RunMatrix(EngineOptions options, uint64_t seed) {
+    const std::vector<Axis> axes = Axes(on_gpu());
+    const std::vector<Request> requests = Workload();
+    Results reference;
+    for (const Combination& combination : CoverPairs(axes, seed)) {
+      std::string settings;
+      for (size_t i = 0; i < axes.size(); ++i) {
+        axes[i][combination[i]].apply(options);
+        settings += " " + axes[i][combination[i]].name;
+      }
+      const auto engine = MakeEngine(options);
+      SCOPED_TRACE(engine->info().model_type + settings);
+      const Results results = Complete(*engine, requests);
+      if (reference.empty()) {
+        reference = results;
+        ExpectWholeAndVaried(reference, requests, engine->info().shape.experts);
+      }
+      ExpectEqual(results, reference);
+      ExpectTheSettingsMattered(options, engine->Stats());
+    }
+  }
+};
+
+TEST_P(SameBitsTest, Bf16) { Check("bf16"); }
+TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", -1); }
+TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", 128); }
+TEST_P(SameBitsTest, BlockWiseFp8) { Check("block_wise_fp8"); }
+TEST_P(SameBitsTest, Wfp8afp8) { Check("wfp8afp8"); }
+TEST_P(SameBitsTest, W4a8) {
+  if (on_gpu()) GTEST_SKIP() << "w4a8 is a scheme of the CPU";
+  Check("w4a8");
+}
+
+INSTANTIATE_TEST_SUITE_P(, SameBitsTest, EachBackend(), BackendName());
+
+}  // namespace
+}  // namespace waybill
