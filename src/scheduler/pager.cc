@@ -36,7 +36,7 @@ bool Pager::IsClaimed(const PageKey& key) const {
 }
 
 Pager::Start Pager::TryToStart(Sequence& sequence, std::vector<PageCopy>& copies) {
-  const Job& job = sequence.job();
+  const ScheduledJob& job = sequence.job();
   found_.clear();
   if (job.stem) {
     const auto first = job.stem->pages.begin();
@@ -71,7 +71,7 @@ bool Pager::HasRoomFor(const Sequence& sequence) const {
 }
 
 void Pager::Settle(Sequence& sequence, std::vector<PageCopy>& copies) {
-  Job& job = sequence.job();
+  ScheduledJob& job = sequence.job();
   Residence& residence = sequence.residence();
   const int shared = static_cast<int>(found_.size());
   residence = {.pages = found_, .computed = shared * kPageTokens, .sealed_pages = shared};
@@ -106,7 +106,7 @@ bool Pager::TryToGrow(Sequence& sequence) {
 
 void Pager::Share(Sequence& sequence) {
   if (prefix_caching_) Seal(sequence);
-  Job& job = sequence.job();
+  ScheduledJob& job = sequence.job();
   const Residence& residence = sequence.residence();
   const int positions = static_cast<int>(job.request.prompt.size()) - 1;
   if (job.resident_choices == job.open_choices) {
@@ -145,7 +145,7 @@ void Pager::Evict(Sequence& sequence) {
   --resident_sequences_;
 }
 
-bool Pager::DropStem(Job& job) {
+bool Pager::DropStem(ScheduledJob& job) {
   if (!job.stem) return false;
   ReleaseAll(job.stem->pages);
   job.stem.reset();

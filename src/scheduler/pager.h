@@ -35,7 +35,7 @@ class Pager {
   void Withdraw(const Sequence& sequence);
   void Evict(Sequence& sequence);
   // False if there was none.
-  bool DropStem(Job& job);
+  bool DropStem(ScheduledJob& job);
 
  private:
   std::optional<PageKey> NextKeyToFind(const Sequence& sequence) const;

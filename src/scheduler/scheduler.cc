@@ -14,7 +14,8 @@ Scheduler::Scheduler(const SchedulerOptions& options)
 
 void Scheduler::Submit(RequestId id, CheckedRequest request) {
   const int choices = request.n;
-  Job& job = jobs_[id] = {.id = id, .request = std::move(request), .open_choices = choices};
+  ScheduledJob& job =
+      jobs_[id] = {.id = id, .request = std::move(request), .open_choices = choices};
   queue_[id] = &job;
   open_choices_ += choices;
 }
@@ -99,7 +100,7 @@ void Scheduler::StartOthers() {
 
 bool Scheduler::ActivateNextChoice() {
   if (queue_.empty() || std::ssize(active_) == options_.limits.ranges) return false;
-  Job& job = *queue_.begin()->second;
+  ScheduledJob& job = *queue_.begin()->second;
   active_.push_back(std::make_unique<Sequence>(job, job.sequences_made++,
                                                RouteRecord(options_.moe_layers, options_.top_k)));
   if (job.sequences_made == job.request.n) queue_.erase(queue_.begin());
@@ -107,7 +108,7 @@ bool Scheduler::ActivateNextChoice() {
 }
 
 void Scheduler::NoteStart(const Sequence& sequence) {
-  Job& job = sequence.job();
+  ScheduledJob& job = sequence.job();
   if (job.cached_tokens) return;
   job.cached_tokens = sequence.residence().computed;
   totals_.prompt_tokens += sequence.size();
@@ -163,7 +164,7 @@ void Scheduler::Report(Sequence& sequence, std::vector<Update>& updates) {
   if (--sequence.job().open_choices == 0) ended_jobs_.push_back(sequence.job().id);
 }
 
-void Scheduler::EndChoices(Job& job, const Finish& finish, std::vector<Update>& updates) {
+void Scheduler::EndChoices(ScheduledJob& job, const Finish& finish, std::vector<Update>& updates) {
   for (const auto& sequence : active_) {
     if (&sequence->job() != &job || sequence->finished()) continue;
     sequence->Interrupt(finish);

@@ -73,14 +73,14 @@ class Scheduler {
   void CommitEntry(const StepPlan::Entry& entry, const StepResult& result,
                    std::vector<Update>& updates);
   void Report(Sequence& sequence, std::vector<Update>& updates);
-  void EndChoices(Job& job, const Finish& finish, std::vector<Update>& updates);
+  void EndChoices(ScheduledJob& job, const Finish& finish, std::vector<Update>& updates);
   void RemoveFinished();
 
   SchedulerOptions options_;
   Pager pager_;
   StepPlan plan_;
-  std::map<RequestId, Job> jobs_;
-  std::map<RequestId, Job*> queue_;  // The jobs with choices that are not sequences yet.
+  std::map<RequestId, ScheduledJob> jobs_;
+  std::map<RequestId, ScheduledJob*> queue_;  // The jobs with choices that are not sequences yet.
   // Oldest first, and at most limits.ranges. Those that are not resident hold no pages.
   std::vector<std::unique_ptr<Sequence>> active_;
   std::vector<RequestId> newly_started_;

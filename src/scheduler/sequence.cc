@@ -5,7 +5,7 @@
 
 namespace waybill {
 
-Sequence::Sequence(Job& job, int choice, RouteRecord routes)
+Sequence::Sequence(ScheduledJob& job, int choice, RouteRecord routes)
     : job_(&job),
       choice_(choice),
       tokens_(job.request.prompt),

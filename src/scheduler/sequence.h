@@ -20,7 +20,7 @@ struct Stem {
   RouteRecord routes;
 };
 
-struct Job {
+struct ScheduledJob {
   RequestId id = 0;
   CheckedRequest request;
   int sequences_made = 0;  // A choice costs no memory until its turn comes.
@@ -41,9 +41,9 @@ struct Residence {
 class Sequence {
  public:
   // `job` must outlive this.
-  Sequence(Job& job, int choice, RouteRecord routes);
+  Sequence(ScheduledJob& job, int choice, RouteRecord routes);
 
-  Job& job() const { return *job_; }
+  ScheduledJob& job() const { return *job_; }
   const CheckedRequest& request() const { return job_->request; }
   int choice() const { return choice_; }
   std::span<const TokenId> tokens() const { return tokens_; }
@@ -75,7 +75,7 @@ class Sequence {
   int generated() const { return size() - static_cast<int>(request().prompt.size()); }
   std::optional<Finish> FindEnding(TokenId token, const Vocabulary* vocabulary);
 
-  Job* job_;
+  ScheduledJob* job_;
   int choice_;
   std::vector<TokenId> tokens_;  // The prompt and the output.
   RouteRecord routes_;
