@@ -286,6 +286,17 @@ std::vector<std::string> WithHyphens(std::vector<std::string> arguments, CLI::Ap
   return arguments;
 }
 
+// CLI11 takes [[aabb]] for an escaped [ab], so text of that form must be escaped itself.
+std::vector<std::string> Escaped(std::vector<std::string> arguments) {
+  for (std::string& argument : arguments) {
+    if (!argument.starts_with("[[") || !argument.ends_with("]]")) continue;
+    std::string doubled;
+    for (const char c : argument) doubled.append(2, c);
+    argument = std::move(doubled);
+  }
+  return arguments;
+}
+
 // Names only the first: what follows an unknown flag may be its value, and secret.
 void RefuseLeftovers(const CLI::App& program) {
   for (const std::string& argument : program.remaining(/*recurse=*/true)) {
@@ -307,15 +318,17 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
                    "waybill");
   program.require_subcommand(0, 1)->allow_extras();
   program.option_defaults()->take_last();
-  program.get_formatter()->column_width(44);
-  program.get_formatter()->right_column_width(56);
+  program.get_formatter()->column_width(36);
+  program.get_formatter()->right_column_width(64);
+  program.get_formatter()->long_option_alignment_ratio(0.18F);
+  program.get_formatter()->enable_default_flag_values(false);
   program.get_formatter()->enable_footer_formatting(false);
-  program.footer(kExamples);
+  program.usage("Usage: waybill [COMMAND]")->footer(kExamples);
   program.set_version_flag("--version", "", "Prints the version and the back ends");
   AddServe(program, line);
   AddGenerate(program, line);
   try {
-    std::vector<std::string> reversed = WithHyphens(arguments, program);
+    std::vector<std::string> reversed = Escaped(WithHyphens(arguments, program));
     std::ranges::reverse(reversed);
     program.parse(reversed);
   } catch (const CLI::CallForHelp&) {
