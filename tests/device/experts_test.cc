@@ -94,7 +94,7 @@ TEST_P(SchemeTest, AllRowsMayChooseTheSameExpertsOneOfWhichIsZero) {
 class RoutingTest : public BackendTest {
  protected:
   void MakeBlock(int experts, int top_k, const Router& rules, int hidden = 200) {
-    DecoderShape shape = WithExperts(SmallShape(hidden), experts, top_k, 16, 0);
+    DecoderShape shape = WithExperts(SmallShape(hidden), experts, top_k, 48, 0);
     shape.vocabulary = 150;
     block_ = rig_.emplace(device(), shape).MakeMoe(rules, 0);
   }

@@ -125,7 +125,9 @@ const reference::Quantized& TestWeights::Quantized(const Matrix& matrix, int ind
 }
 
 std::byte* TestWeights::Allocate(size_t bytes) {
-  return arenas_.emplace_back(device_.Allocate(ArenaTag::kWeights, bytes))->data();
+  return arenas_
+      .emplace_back(device_.Allocate(ArenaTag::kWeights, RoundUp(bytes, kWeightAlignment)))
+      ->data();
 }
 
 RandomValues TestWeights::NextRandom(float mean, float deviation) {

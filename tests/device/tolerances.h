@@ -23,7 +23,7 @@ constexpr double WorstRow(Element activation) {
 }
 
 // Hopper's FP8 sums err by 1e-4. That tips one in twenty bf16 results, and they tip e4m3 codes of
-// the next input, for a median near 1e-2. Codes made with another scale would give 3.7e-2.
+// the next input, for a median near 5e-3. Codes made with another scale would give 3.7e-2.
 constexpr Tolerance MlpTolerance(Backend backend, const Scheme& scheme) {
   const bool narrow_sums = backend == Backend::kCuda && scheme.activation == Element::kE4m3;
   return {narrow_sums ? 0.02 : kMedianWhenRoundingAlike, WorstRow(scheme.activation)};

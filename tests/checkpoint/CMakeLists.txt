@@ -1,0 +1,1 @@
+waybill_test(checkpoint waybill_checkpoint)

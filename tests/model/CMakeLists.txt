@@ -1,0 +1,1 @@
+waybill_test(model waybill_model waybill_cpu waybill_cuda)
