@@ -22,7 +22,7 @@ constexpr const char* kModelHelp =
 
 constexpr const char* kExamples = R"(Examples:
   waybill                                 ask the embedded model, and show its experts
-  waybill generate "What is 12 + 34?"
+  waybill generate "What is 21 + 34?"
   waybill serve ibm-granite/granite-3.1-1b-a400m-instruct
   waybill serve --help)";
 
@@ -34,7 +34,7 @@ constexpr const char* kServeExamples = R"(Examples:
 In a flag's name, _ equals -. docs/flags.md lists the other servers' flags that are accepted.)";
 
 constexpr const char* kGenerateExamples = R"(Examples:
-  waybill generate "What is 12 + 34?" --show-experts
+  waybill generate "What is 21 + 34?" --show-experts
   waybill generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --temperature 0
   waybill generate ./my-model "Once upon a time" --raw --max-tokens 50 --json)";
 

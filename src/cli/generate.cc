@@ -155,6 +155,10 @@ void Generate(const GenerateOptions& options, EngineOptions engine_options, std:
   }
 
   const Request request = MakeRequest(options, info, text);
+  const SamplingParams& sampling = request.sampling;
+  spdlog::info("sampling with temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
+               sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
+               sampling.repetition_penalty);
   const Detokenizer detokenizer(info.tokenizer->vocabulary(), {.continues_text = options.raw});
   const Answer answer = Ask(*engine, request, detokenizer, options.json ? nullptr : &out);
   if (options.json) {

@@ -20,12 +20,12 @@ namespace waybill {
 namespace {
 
 constexpr const char* kEmbeddedModel = "sums";
-constexpr const char* kDemoQuestion = "What is 27 + 45?";
+constexpr const char* kDemoQuestion = "What is 23 + 45?";
 constexpr const char* kDemoEnding = R"(
 Each cell lists the experts that the token went to. This is the routing trace that waybill records
 for a trainer to replay. The model is a tiny embedded one, right about half the time. Next, try:
 
-  waybill generate "What is 12 + 34?" --show-experts
+  waybill generate "What is 21 + 34?" --show-experts
   waybill serve ibm-granite/granite-3.1-1b-a400m-instruct
   waybill --help
 

@@ -180,6 +180,7 @@ print(snapshot_download({NAME!r}))"""
 
 
 def test_we_read_the_cache_of_huggingface_hub(hub):
+    hub.storage_url = hub.storage_url.replace("127.0.0.1", "localhost")  # It compares only hosts.
     script = f"""from huggingface_hub import hf_hub_download
 for name in {[*SMALL, INDEX, *SHARDS]}: hf_hub_download({NAME!r}, name)"""
     hub.run(sys.executable, "-c", script).check_returncode()

@@ -10,7 +10,7 @@ import pytest
 from harness.locations import EMBEDDED_MODEL, program
 from harness.server import serve
 
-QUESTION = "What is 27 + 45?"
+QUESTION = "What is 23 + 45?"
 
 
 def waybill(*args, **options):
@@ -28,7 +28,7 @@ def test_with_no_arguments_it_shows_an_answer_and_its_experts(tmp_path):
     result = waybill(cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     answer = generated(QUESTION, "--temperature=0")
-    assert answer["text"].startswith("The sum of 27 and 45 is")
+    assert answer["text"] == "The sum of 23 and 45 is 68."
     assert result.stdout.startswith(f"> {QUESTION}\n{answer['text']}\n")
 
     rows = re.findall(r'^"(.*)" +([\d ]+)$', result.stdout, re.MULTILINE)
