@@ -97,6 +97,16 @@ std::vector<Source> TakeSources(const WeightTable& table, StoredTensors& stored)
   return sources;
 }
 
+// As `transformers` does: they may mean that config.json leaves out a bias or a layer.
+void WarnOfUnused(const WeightTable& table, StoredTensors& unused) {
+  for (const std::string& prefix : table.ignored_prefixes) {
+    std::erase_if(unused, [&](const auto& tensor) { return tensor.first.starts_with(prefix); });
+  }
+  if (unused.empty()) return;
+  spdlog::warn("config.json has no place for {} of the checkpoint's tensors, such as {:.200?}",
+               unused.size(), unused.begin()->first);
+}
+
 // Logs every few seconds, so a small model logs nothing.
 class Progress {
  public:
@@ -151,10 +161,7 @@ void LoadWeights(const fs::path& folder, const WeightTable& table, Device& devic
   StoredTensors stored = OpenCheckpoint(folder);
   const std::vector<Source> sources = TakeSources(table, stored);
   CheckComplete(folder, table, stored, sources);
-  if (!stored.empty()) {
-    spdlog::info("leaving out {} tensors that the decoder does not use, such as {:.200?}",
-                 stored.size(), stored.begin()->first);
-  }
+  WarnOfUnused(table, stored);
   Transfer(sources, table.slots, device);
 }
 

@@ -46,6 +46,8 @@ class TableMaker {
       Add(layer.attention);
       std::visit([this](const auto& ffn) { Add(ffn); }, layer.ffn);
     }
+    table_.ignored_prefixes = {"model.mtp_",
+                               fmt::format("model.layers.{}.", weights.layers.size())};
     return std::move(table_);
   }
 

@@ -48,6 +48,7 @@ struct TensorEntry {
 struct WeightTable {
   std::vector<Slot> slots;
   std::vector<TensorEntry> tensors;
+  std::vector<std::string> ignored_prefixes;  // Of the tensors for multi-token prediction.
 };
 
 // Requires weights that lie in an arena.
