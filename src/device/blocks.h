@@ -21,6 +21,7 @@ struct DecoderShape {
   int vocabulary = 0;
   int hidden = 0;
   int layers = 0;
+  int draft_layers = 0;  // 0 or 1. Its K and V follow the others' in each page.
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
@@ -44,7 +45,8 @@ struct Linear {
 };
 
 struct AttentionBlock {
-  int layer = 0;  // Whose K and V in each page.
+  int layer = 0;      // Whose K and V in each page.
+  int first_key = 0;  // 1 in the draft layer, whose slot 0 is never written and may hold anything.
   Vector norm;
   Linear qkv;
   Vector q_norm, k_norm;  // Both or neither; each is one head wide.
@@ -82,8 +84,10 @@ struct Router {
   float scale = 1;
 };
 
+constexpr int kUnrecorded = -1;
+
 struct MoeBlock {
-  int moe_layer = 0;  // Its place in a row of routes.
+  int moe_layer = 0;  // Its place in a row of routes; kUnrecorded in the draft layer.
   Vector norm;
   Router router;
   Matrix gate_up, down;  // Of all routed experts.
@@ -92,7 +96,17 @@ struct MoeBlock {
 
 struct HeadBlock {
   Vector norm;
-  Matrix weights;  // bf16. May be the embedding itself.
+  Matrix weights;  // bf16, and may be the embedding itself. A draft's may have the dense scheme.
+};
+
+// The draft layer's input: residual = projection([embedding_norm(embedding[token]) ;
+// hidden_norm(h)]), where the state h is state_norm of an earlier residual, in fp32.
+struct JoinBlock {
+  Matrix embedding;
+  Vector state_norm;  // Optional.
+  Vector embedding_norm;
+  Vector hidden_norm;
+  Linear projection;  // bf16.
 };
 
 }  // namespace waybill

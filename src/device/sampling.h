@@ -57,9 +57,13 @@ struct DrawResult {
   int32_t rank = 0;  // One more than the number of tokens that are more likely, in that mode.
 };
 
+constexpr uint64_t NoiseStream(uint64_t seed, int sample_index) {
+  return DeriveKey(seed, sample_index);
+}
+
 // `position` is that of the token to be drawn, so a draft and its verification share their noise.
 constexpr uint64_t NoiseKey(uint64_t seed, int sample_index, int position) {
-  return DeriveKey(DeriveKey(seed, sample_index), position);
+  return DeriveKey(NoiseStream(seed, sample_index), position);
 }
 
 // A uniform v in (0, 1) from RandomWord(noise_key, token). The noise is -log(-log1p(-v)): large

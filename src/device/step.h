@@ -24,6 +24,27 @@ struct PageCopy {
   PageId to = 0;
 };
 
+constexpr int kMaxDrafts = 5;
+
+// The draft layer pairs position t's state with token t + 1, and caches the result in slot t + 1.
+// A slot then depends on no later token, so the draft's K and V can live in the target's pages.
+// This names that next token: one that is known, or else the one that a draw of this step yields.
+struct Successor {
+  TokenId token = kNoToken;
+  int32_t draw = -1;
+};
+
+// Asks for drafts of the tokens after those that this step gives a sequence. Its range ends with
+// `verified` earlier drafts, and its last verified + 1 rows have one draw each, in order. A draft
+// is accepted if the draw before it yields it and all before it are. New drafts are drawn as the
+// last accepted row's token is, with the noise of their own positions.
+struct Proposal {
+  int32_t range = 0;
+  int32_t first_draw = 0;
+  int32_t verified = 0;
+  uint64_t noise_stream = 0;  // From NoiseStream().
+};
+
 // Rows are the ranges' positions, one range after another.
 struct Step {
   // Made before anything else, in all layers. No page is both a source and a destination.
@@ -34,6 +55,12 @@ struct Step {
   std::vector<Draw> draws;
   std::vector<LogitEdit> edits;
   std::vector<TokenId> probes;  // Tokens whose log-probabilities are wanted too.
+
+  // With a draft layer, every row has a successor and each range's pages reach one position past
+  // its end: `drafts` positions, if it has a proposal. They must lie within the context.
+  std::vector<Successor> successors;
+  std::vector<Proposal> proposals;  // At most one for each range.
+  int drafts = 0;                   // For each proposal; 0 if there is none.
 };
 
 // The most that one step may hold. Scratch memory is sized by these.
@@ -45,6 +72,7 @@ struct StepLimits {
   int edits = 0;
   int probes = 0;
   int tops = 0;  // Of all draws together. One draw has at most kMaxTops, and the vocabulary.
+  int drafts = 0;
 };
 
 constexpr int kMaxTops = 1024;
@@ -59,6 +87,7 @@ struct StepResult {
   std::span<const uint32_t>
       kept_sets;                     // [set][KeptSetWords]; token t is bit t % 32 of word t / 32.
   std::span<const ExpertId> routes;  // [row][moe_layer][top_k]
+  std::span<const TokenId> drafts;   // [proposal][draft]. Where a draw fails, some valid token.
 };
 
 }  // namespace waybill
