@@ -38,6 +38,13 @@ std::string Text(const Json& config, const char* key, const std::string& fallbac
   return text;
 }
 
+StoreType ParseStoreType(const Json& config) {
+  const std::string name = Text(config, "routing_store_type", "local");
+  if (name == "local") return StoreType::kLocal;
+  if (name == "response") return StoreType::kResponse;
+  Refuse(config, "routing_store_type", R"(use "local" or "response")");
+}
+
 RoutingDtype ParseDtype(const Json& config) {
   const std::string name = Text(config, "routing_dtype", "int32");
   if (name == "int32") return RoutingDtype::kInt32;
@@ -54,15 +61,13 @@ ReplayConfig ParseReplayConfig(std::string_view json) {
         "--routing-replay-config is '{}', which is not a JSON object; write, for example, '{}'",
         json, R"({"enable_routing_replay": true, "local_store_dir": "./traces"})"));
   }
-  if (Text(given, "routing_store_type", "local") != "local") {
-    Refuse(given, "routing_store_type", R"(waybill has no such store, so use "local")");
-  }
   if (Flag(given, "debug_mode", false)) {
     Refuse(given, "debug_mode", "waybill has no such mode, so leave it out");
   }
   const ReplayConfig defaults;
   return {
       .enable_routing_replay = Flag(given, "enable_routing_replay", defaults.enable_routing_replay),
+      .routing_store_type = ParseStoreType(given),
       .local_store_dir = Text(given, "local_store_dir", defaults.local_store_dir),
       .only_last_turn = Flag(given, "only_last_turn", defaults.only_last_turn),
       .use_fused_put = Flag(given, "use_fused_put", defaults.use_fused_put),

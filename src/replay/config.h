@@ -6,6 +6,11 @@
 
 namespace waybill {
 
+enum class StoreType {
+  kLocal,
+  kResponse,  // The trace goes into the reply, and nothing is kept.
+};
+
 enum class RoutingDtype {
   kInt32,
   kAuto,  // uint8 if the routed and shared experts number under 255, else uint16.
@@ -14,11 +19,18 @@ enum class RoutingDtype {
 // The value of --routing-replay-config. Keys and defaults are FastDeploy's, but for the last two.
 struct ReplayConfig {
   bool enable_routing_replay = false;
+  StoreType routing_store_type = StoreType::kLocal;
   std::filesystem::path local_store_dir = "./routing_replay_output";
   bool only_last_turn = false;
   bool use_fused_put = false;
   bool pad_to_max_len = true;
   RoutingDtype routing_dtype = RoutingDtype::kInt32;
+
+  // Whether traces go to a Store, and whether they go into replies in FastDeploy's form.
+  bool stores() const { return enable_routing_replay && !responds(); }
+  bool responds() const {
+    return enable_routing_replay && routing_store_type == StoreType::kResponse;
+  }
 };
 
 // Throws ConfigError. As in FastDeploy, unknown keys and the value "None" are ignored.

@@ -12,7 +12,7 @@ namespace {
 constexpr int kWorkers = 2;
 
 std::unique_ptr<TraceWriter> MakeTraceWriter(const ReplayConfig& replay, const EngineInfo& info) {
-  if (!replay.enable_routing_replay) return nullptr;
+  if (!replay.stores()) return nullptr;
   return std::make_unique<TraceWriter>(replay, RoutingShape{.layers = info.shape.layers,
                                                             .moe_layers = info.moe_layers,
                                                             .experts = info.shape.experts,
