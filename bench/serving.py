@@ -49,3 +49,5 @@ def _stop(process: subprocess.Popen[str]) -> None:
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+    if process.returncode != 0:
+        raise BenchError(f"the server ended with status {process.returncode}; its log is above")
