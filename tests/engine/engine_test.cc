@@ -7,7 +7,9 @@
 #include <set>
 #include <stdexcept>
 
+#include "cpu/cpu.h"
 #include "engine/local_engine.h"
+#include "engine/memory_plan.h"
 #include "small_models.h"
 
 namespace waybill {
@@ -19,6 +21,7 @@ using testing::ThrowsMessage;
 
 std::vector<TokenId> TokensOf(const Completion& completion) {
   std::vector<TokenId> tokens;
+  tokens.reserve(completion.tokens.size());
   for (const ScoredToken& drawn : completion.tokens) tokens.push_back(drawn.token);
   return tokens;
 }
@@ -89,6 +92,29 @@ TEST(MakeEngineTest, RefusesBeforeReadingWeights) {
     options.dummy_weights = false;
     EXPECT_THAT([&] { MakeEngine(options); }, ThrowsMessage<ConfigError>(HasSubstr(remedy)));
   }
+}
+
+// The CPU lends its sizes to a plan for a GPU.
+TEST_F(EngineTest, AGpusPoolTakesWhatTheUtilizationLeaves) {
+  const ModelNeeds needs{
+      .shape = MakeEngine(options_)->info().shape, .context = 1 << 20, .weight_bytes = 1 << 20};
+  const auto device = cpu::MakeDevice({.threads = 1});
+  const auto plan = [&] { return PlanMemory(options_, needs, *device, /*on_gpu=*/true); };
+  const double budget = 256 << 20;
+  options_.gpu_memory_utilization = budget / device->memory().total;
+  const auto [limits, pages] = plan();
+  EXPECT_EQ(limits.rows, 8192);
+  EXPECT_EQ(limits.ranges, 256);
+  EXPECT_EQ(limits.context, pages * kPageTokens);
+  const size_t used = needs.weight_bytes + device->ScratchBytes(needs.shape, limits) +
+                      pages * device->PageBytes(needs.shape);
+  EXPECT_LE(used, budget);
+  EXPECT_GT(used, 0.9 * budget);
+
+  options_.max_total_tokens = (pages + 1) * kPageTokens;
+  EXPECT_THAT(plan, ThrowsMessage<ConfigError>(HasSubstr("--max-total-tokens")));
+  options_.gpu_memory_utilization /= 256;
+  EXPECT_THAT(plan, ThrowsMessage<ConfigError>(HasSubstr("raise --gpu-memory-utilization")));
 }
 
 TEST_F(EngineTest, OnlySeededSamplesRepeat) {
