@@ -26,7 +26,8 @@ struct Backend {
                                                 : options.served_model_name,
               engine->info(), std::move(chat_template), options.logprobs_mode),
         metrics(model.name()),
-        generator(*engine, model.vocabulary(), metrics, options.replay) {}
+        generator(*engine, model.vocabulary(), metrics, options.replay,
+                  MakeTraceWriter(options.replay, engine->info())) {}
 
   std::unique_ptr<Engine> engine;
   ServedModel model;

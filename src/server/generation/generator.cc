@@ -11,16 +11,6 @@ namespace {
 
 constexpr int kWorkers = 2;
 
-std::unique_ptr<TraceWriter> MakeTraceWriter(const ReplayConfig& replay, const EngineInfo& info) {
-  if (!replay.stores()) return nullptr;
-  return std::make_unique<TraceWriter>(replay, RoutingShape{.layers = info.shape.layers,
-                                                            .moe_layers = info.moe_layers,
-                                                            .experts = info.shape.experts,
-                                                            .shared_experts = info.shared_experts,
-                                                            .top_k = info.shape.top_k,
-                                                            .max_model_len = info.max_model_len});
-}
-
 // A batch multiplies what a small body asks for, since each prompt gets its own settings.
 void CheckSize(const Job& job) {
   constexpr size_t kMaxJobChoices = 65536;
@@ -42,10 +32,20 @@ void CheckSize(const Job& job) {
 
 }  // namespace
 
+std::unique_ptr<TraceWriter> MakeTraceWriter(const ReplayConfig& replay, const EngineInfo& info) {
+  if (!replay.stores()) return nullptr;
+  return std::make_unique<TraceWriter>(replay, RoutingShape{.layers = info.shape.layers,
+                                                            .moe_layers = info.moe_layers,
+                                                            .experts = info.shape.experts,
+                                                            .shared_experts = info.shared_experts,
+                                                            .top_k = info.shape.top_k,
+                                                            .max_model_len = info.max_model_len});
+}
+
 Generator::Generator(Engine& engine, const Vocabulary& vocabulary, Metrics& metrics,
-                     ReplayConfig replay)
+                     ReplayConfig replay, std::unique_ptr<TraceWriter> trace_writer)
     : replay_(std::move(replay)),
-      trace_writer_(MakeTraceWriter(replay_, engine.info())),
+      trace_writer_(std::move(trace_writer)),
       services_{.engine = engine,
                 .vocabulary = vocabulary,
                 .trace_writer = trace_writer_.get(),

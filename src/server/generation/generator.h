@@ -10,11 +10,15 @@
 
 namespace waybill {
 
+// Null unless `replay` is enabled. Throws ConfigError if the store cannot be used.
+std::unique_ptr<TraceWriter> MakeTraceWriter(const ReplayConfig& replay, const EngineInfo& info);
+
 // Runs the jobs of every dialect, and stores their traces before it answers them. Thread-safe.
 class Generator {
  public:
-  // The references must outlive it. Throws ConfigError if the trace store cannot be used.
-  Generator(Engine& engine, const Vocabulary& vocabulary, Metrics& metrics, ReplayConfig replay);
+  // The references must outlive it. Without a `trace_writer`, no trace is stored.
+  Generator(Engine& engine, const Vocabulary& vocabulary, Metrics& metrics, ReplayConfig replay,
+            std::unique_ptr<TraceWriter> trace_writer);
 
   // Answers `responder` in time. While the trace writer is full, the job waits. Throws RequestError
   // for a job that is refused outright.

@@ -26,6 +26,7 @@ struct Position {
 
 std::vector<Position> PositionsOf(const PromptResult& prompt) {
   std::vector<Position> positions;
+  positions.reserve(prompt.tokens.size());
   const size_t unscored = prompt.tokens.size() - prompt.scores.size();
   for (size_t i = 0; i < prompt.tokens.size(); ++i) {
     positions.push_back({prompt.tokens[i], i < unscored ? nullptr : &prompt.scores[i - unscored]});

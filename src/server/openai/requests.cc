@@ -133,18 +133,30 @@ std::string ReadContent(const JsonField& message) {
   return text;
 }
 
-std::vector<TokenId> RenderChat(JsonObject& fields, const ServedModel& model) {
-  const JsonField source = fields["messages"];
+struct Chat {
+  JsonField messages, tools, variables;
+  bool add_generation_prompt;
+  bool add_special_tokens;
+};
+
+Chat ReadChat(JsonObject& fields) {
+  return {.messages = fields["messages"],
+          .tools = fields["tools"],
+          .variables = fields["chat_template_kwargs"],
+          .add_generation_prompt = fields["add_generation_prompt"].Bool().value_or(true),
+          .add_special_tokens = fields["add_special_tokens"].Bool().value_or(false)};
+}
+
+std::vector<TokenId> Render(const Chat& chat, const ServedModel& model) {
   Json messages = Json::array();
-  for (const JsonField& message : source.Items(kMaxMessages)) {
+  for (const JsonField& message : chat.messages.Items(kMaxMessages)) {
     std::string content = ReadContent(message);
     messages.emplace_back(message.json())["content"] = std::move(content);
   }
-  if (messages.empty()) source.Refuse("must be a list of at least one message");
+  if (messages.empty()) chat.messages.Refuse("must be a list of at least one message");
   const std::string text = model.chat_template().Render(
-      messages, fields["tools"].json(), fields["add_generation_prompt"].Bool().value_or(true),
-      fields["chat_template_kwargs"].json());
-  return model.Encode(source.name(), text, fields["add_special_tokens"].Bool().value_or(false));
+      messages, chat.tools.json(), chat.add_generation_prompt, chat.variables.json());
+  return model.Encode(chat.messages.name(), text, chat.add_special_tokens);
 }
 
 void CheckToolChoice(const JsonField& field) {
@@ -169,11 +181,11 @@ Job ReadChatRequest(std::string_view body, const ServedModel& model, UnknownFiel
   Job job = ReadSettings(fields, model, reply);
 
   const int vocabulary = model.info().shape.vocabulary;
-  const JsonField messages = fields["messages"];
+  const Chat chat = ReadChat(fields);
   const JsonField ids = PromptIds(fields);
-  job.prompts.push_back(FinishPrompt(
-      ids.IsBlank() ? RenderChat(fields, model) : ids.Tokens(vocabulary),
-      ids.IsBlank() ? messages : ids, fields["completion_token_ids"].Tokens(vocabulary), model));
+  job.prompts.push_back(FinishPrompt(ids.IsBlank() ? Render(chat, model) : ids.Tokens(vocabulary),
+                                     ids.IsBlank() ? chat.messages : ids,
+                                     fields["completion_token_ids"].Tokens(vocabulary), model));
   job.format = MakeChatFormat(model, std::move(reply));
   unknown.Log(fields);
   return job;

@@ -1,0 +1,1 @@
+waybill_test(server waybill_server)

@@ -1,0 +1,127 @@
+"""How requests reach the trace store. A reply means "stored", so nothing here waits for a file."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness.server import serve
+from harness.traces import read_trace, replay_flags
+from server.calls import (
+    CHAT,
+    COMPLETIONS,
+    CONTEXT,
+    ENDLESS,
+    PROMPT,
+    QUESTION,
+    complete,
+    connect,
+    error_of,
+    metrics,
+    open_choices,
+    parse_events,
+    raw_post,
+    stream,
+    wait_until,
+)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces")
+
+
+@pytest.fixture(scope="module")
+def recorder(store):
+    with serve(*replay_flags(store), "--threads", 1) as running:
+        yield running
+
+
+def assert_stored(store, key, choice):
+    assert (store / key).is_dir()
+    rows = len(choice["prompt_token_ids"]) + len(choice["token_ids"]) - 1
+    assert len(read_trace(store, key)) == rows
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {},
+        {"stop": "of 2"},
+        {"max_tokens": 0},
+        {"max_tokens": 1},
+        {"prompt": [5] * (CONTEXT - 2), "ignore_eos": True},
+    ],
+    ids=["eos", "stop string", "no token", "one token", "context"],
+)
+def test_a_trace_has_a_row_for_each_token_but_the_last(recorder, store, ending):
+    assert_stored(store, "ending", complete(recorder, temperature=0, user="ending", **ending))
+
+
+def test_a_streamed_chat_is_stored_by_its_end(recorder, store):
+    stream(recorder, CHAT, messages=QUESTION, temperature=0, user="streamed")
+    assert (store / "streamed").is_dir()
+    complete(recorder, temperature=0, user="whole")
+    assert (read_trace(store, "streamed") == read_trace(store, "whole")).all()
+
+
+def test_each_choice_has_a_key_of_its_own(recorder, store):
+    request = {"prompt": [PROMPT, "Add"], "n": 2, "max_tokens": 9, "return_token_ids": True}
+    choices = recorder.post(COMPLETIONS, user="group", **request)["choices"]
+    for key, choice in zip(["group", "group@1", "group@2", "group@3"], choices, strict=True):
+        assert_stored(store, key, choice)
+
+
+@pytest.mark.parametrize("request_id", [None, "a-b-c-d-e-f-g"])
+def test_without_a_user_the_key_is_the_replys_id(recorder, store, request_id):
+    reply = recorder.post(CHAT, messages=QUESTION, max_tokens=1, request_id=request_id)
+    assert (store / (request_id or reply["id"])).is_dir()
+
+
+@pytest.mark.parametrize("field", ["user", "request_id"])
+@pytest.mark.parametrize("value", ["../out", "a/b", ".meta", "a@1", "a\0b", "x" * 201])
+def test_an_id_that_is_no_plain_name_is_refused(recorder, field, value):
+    response = recorder.http.post(COMPLETIONS, json={"prompt": PROMPT, field: value})
+    assert error_of(response)["param"] == field
+
+
+def test_an_abandoned_request_leaves_no_trace(recorder, store):
+    with connect(recorder) as client:
+        client.sendall(raw_post(COMPLETIONS, ENDLESS | {"user": "abandoned", "stream": True}))
+        client.recv(1)
+    wait_until(lambda: open_choices(recorder) == 0)
+    complete(recorder)
+    assert not list(store.glob("abandoned*"))
+
+
+def test_a_failed_put_fails_its_request_alone(tmp_path):
+    store = tmp_path / "traces"
+    request = {"prompt": PROMPT, "max_tokens": 20, "user": "lost"}
+    with serve(*replay_flags(store), "--threads", 1) as server:
+        os.rename(store, tmp_path / "aside")
+        store.write_text("A file, where the folder was.")
+        assert "not stored" in error_of(server.http.post(COMPLETIONS, json=request), 500)["message"]
+        *pieces, last = stream(server, COMPLETIONS, **request)
+        assert "not stored" in last["error"]["message"]
+        assert {piece["choices"][0]["finish_reason"] for piece in pieces} == {None}
+        assert metrics(server)["waybill:traces_failed_total"] == 2
+
+        store.unlink()
+        os.rename(tmp_path / "aside", store)
+        assert_stored(store, "kept", complete(server, user="kept"))
+        assert metrics(server)["waybill:traces_stored_total"] == 1
+
+
+def test_shutdown_aborts_answers_and_stores_the_open_requests(tmp_path):
+    request = ENDLESS | {"user": "cut", "return_token_ids": True}
+    flags = [*replay_flags(tmp_path), "--threads", 1, "--max-num-seqs", 4]
+    with serve(*flags) as server, ThreadPoolExecutor() as pool:
+        whole = pool.submit(server.post, COMPLETIONS, **request | {"n": 200})
+        wait_until(lambda: metrics(server)["fastdeploy:generation_tokens_total"] > 0)
+        queued = pool.submit(server.http.post, COMPLETIONS, json={"prompt": "a", "stream": True})
+        wait_until(lambda: metrics(server)["fastdeploy:num_requests_waiting"] > 196)
+        assert server.stop() == 0
+        choices = whole.result()["choices"]
+        (event,) = parse_events(queued.result().text)
+    assert choices[-1]["finish_reason"] == event["choices"][0]["finish_reason"] == "abort"
+    assert_stored(tmp_path, "cut", choices[0])
+    assert not (tmp_path / event["id"]).exists()
