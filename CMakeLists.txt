@@ -10,9 +10,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
 foreach(module IN LISTS WAYBILL_MODULES)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${module}/CMakeLists.txt)
-    add_subdirectory(src/${module})
-  endif()
+  add_subdirectory(src/${module})
 endforeach()
 
 if(WAYBILL_TESTS)

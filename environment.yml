@@ -16,12 +16,17 @@ dependencies:
   - indicators
   - libboost-devel>=1.88
   - libcurl
+  - libhiredis
   - libhwy>=1.3
+  - libjpeg-turbo
+  - libpng
+  - libsentencepiece
   - libutf8proc
   - nlohmann_json
   - pcre2
   - prometheus-cpp
   - spdlog>=1.15
+  - ucx
   - xxhash
   - zlib
   # C++ tests and benchmarks
