@@ -22,9 +22,10 @@ std::string ObstacleOnCard(std::string_view name, int major, int minor);
 // No option changes a bit of any result.
 struct Options {
   bool graphs = true;
+  int gpu = 0;  // Among those of CUDA_VISIBLE_DEVICES, modulo their number. One for a process.
 };
 
-// Uses the first GPU of CUDA_VISIBLE_DEVICES. Throws ConfigError with Probe()'s obstacle.
+// Throws ConfigError with Probe()'s obstacle.
 std::unique_ptr<Device> MakeDevice(const Options& options = {});
 
 }  // namespace waybill::cuda

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/exchange.h"
 #include "device/weights.h"
 #include "quant/scheme.h"
 
@@ -37,6 +38,7 @@ struct DecoderShape {
   float residual_scale = 1;
   float logit_divisor = 1;
   Quantization quantization;
+  ExchangeShape exchange;
 };
 
 struct Linear {
@@ -90,7 +92,7 @@ struct MoeBlock {
   int moe_layer = 0;  // Its place in a row of routes; kUnrecorded in the draft layer.
   Vector norm;
   Router router;
-  Matrix gate_up, down;  // Of all routed experts.
+  Matrix gate_up, down;  // Of the routed experts that this rank holds.
   Mlp shared;            // Optional.
 };
 

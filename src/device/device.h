@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "base/errors.h"
 #include "device/blocks.h"
 #include "device/step.h"
 #include "device/weights.h"
@@ -25,6 +27,12 @@ class Arena {
   virtual ~Arena() = default;
   virtual std::byte* data() const = 0;  // Aligned to kWeightAlignment.
   virtual size_t size() const = 0;
+
+  // Frees the memory and keeps the addresses. With `keep`, the contents wait in host memory.
+  virtual void Release(bool /*keep*/) { throw Error("this back end lacks the operation"); }
+  // Brings back what was kept, or else zeros. Throws ConfigError if memory is short, and may then
+  // be tried again. Both do nothing the second time.
+  virtual void Restore() { throw Error("this back end lacks the operation"); }
 };
 
 // The half-layers. They act on the current step's rows, and none allocates or synchronises. The
@@ -45,12 +53,29 @@ class Operations {
   virtual void RunExperts(const MoeBlock& block) = 0;
   virtual void Combine(const MoeBlock& block) = 0;
 
-  // These two end every pass: logits for each of the step's draws, then the draws.
+  // Logits for each of the step's draws, then the draws. After JoinProposals(), for its drafts.
   virtual void Head(const HeadBlock& block) = 0;
   virtual void Sample() = 0;
+
+  // With a draft layer the pass goes on. JoinSuccessors() gives each of the step's rows the draft's
+  // input, one position further on, and WriteCache() stores only the K and V of an attention block.
+  virtual void JoinSuccessors(const JoinBlock& /*block*/) {
+    throw Error("this back end lacks the operation");
+  }
+  virtual void WriteCache(const AttentionBlock& /*block*/) {
+    throw Error("this back end lacks the operation");
+  }
+
+  // Then, for each draft: JoinProposals(), the draft layer, Head() and Sample(), on one row for
+  // each proposal. For draft 0 that is the joined row of its last accepted position, and `block` is
+  // unused. Later ones join the draft before with its residual, one position further on.
+  virtual int drafts() const { return 0; }
+  virtual void JoinProposals(const JoinBlock& /*block*/, int /*draft*/) {
+    throw Error("this back end lacks the operation");
+  }
 };
 
-// Makes the same calls whatever the step holds, so a back end may record it once and replay it.
+// Its calls depend on drafts() alone, so a back end may record it once and replay it.
 using Pass = std::function<void(Operations&)>;
 
 struct MemoryInfo {
@@ -63,19 +88,31 @@ class Executor {
  public:
   virtual ~Executor() = default;
 
+  // With an exchange, all ranks call this together, before Bind().
+  virtual void Connect(const Link& /*link*/) { throw Error("this back end lacks the operation"); }
+  // Makes a step that waits for another rank throw, now or later. May be called from any thread.
+  virtual void Disconnect() { throw Error("this back end lacks the operation"); }
+
   // `cache` holds whole pages of Device::PageBytes(). It and the pass's weights must outlive their
   // use. Graphs are captured here, without running the pass.
   virtual void Bind(const Arena& cache, Pass pass) = 0;
 
-  // Blocks until the results are on the host. Requires at least one row, and a step within the
+  // Blocks until the results are on the host. Requires a row on some rank, and a step within the
   // limits whose tokens and pages exist. A row's bits depend on nothing but the weights and its
-  // sequence's tokens.
+  // sequence's tokens. Throws Error if a rank is lost or out of step.
   virtual StepResult Run(const Step& step) = 0;
+
+  // Its scratch memory, as for an arena. Graphs survive.
+  virtual void Release() { throw Error("this back end lacks the operation"); }
+  virtual void Restore() { throw Error("this back end lacks the operation"); }
 
   // The last step's logits, as [draw][vocabulary], before any edit. For tests and diagnosis.
   virtual std::vector<float> ReadLogits() = 0;
   // Likewise the residual of its rows after the last half-layer, as [row][hidden].
+  // Not with a draft layer.
   virtual std::vector<float> ReadResidual() = 0;
+  // Likewise the logits of its last drafts, as [proposal][vocabulary].
+  virtual std::vector<float> ReadDraftLogits() { throw Error("this back end lacks the operation"); }
 };
 
 // One thread at a time may use a device and all that it made; which thread may change.
@@ -111,6 +148,24 @@ class Device {
 
   // The codes and scales that Put() stored, which are the same on every back end. Not for routers.
   virtual reference::Quantized Unpack(const Matrix& matrix, int index, int part) = 0;
+
+  // Both take whole weights of its arenas.
+  virtual void Copy(std::span<const std::byte> /*from*/, std::byte* /*to*/) {
+    throw Error("this back end lacks the operation");
+  }
+  // The sum of DeriveKey(word, index) over the 64-bit words.
+  virtual uint64_t Checksum(std::span<const std::byte> /*bytes*/) {
+    throw Error("this back end lacks the operation");
+  }
+
+  // A view of another process's allocation on this device, by its CUDA IPC handle. Throws
+  // RequestError if it cannot be opened.
+  virtual std::unique_ptr<Arena> OpenShared(std::span<const std::byte> /*handle*/) {
+    throw Error("this back end lacks the operation");
+  }
+
+  // For Link::address. Empty if the device has no network of its own.
+  virtual std::string MakeLinkAddress() { return ""; }
 };
 
 }  // namespace waybill

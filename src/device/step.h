@@ -1,12 +1,14 @@
 // One step: a ragged batch of ranges. Prefill is a long range and decoding a range of one.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 #include "base/arithmetic.h"
 #include "base/ids.h"
+#include "device/exchange.h"
 #include "device/sampling.h"
 
 namespace waybill {
@@ -61,6 +63,10 @@ struct Step {
   std::vector<Successor> successors;
   std::vector<Proposal> proposals;  // At most one for each range.
   int drafts = 0;                   // For each proposal; 0 if there is none.
+
+  // With an exchange: every rank's load, by rank. All run the most drafts that any has, with no
+  // rows where they have no more. An idle rank's step is otherwise empty.
+  std::vector<RankLoad> loads;
 };
 
 // The most that one step may hold. Scratch memory is sized by these.
@@ -88,6 +94,7 @@ struct StepResult {
       kept_sets;                     // [set][KeptSetWords]; token t is bit t % 32 of word t / 32.
   std::span<const ExpertId> routes;  // [row][moe_layer][top_k]
   std::span<const TokenId> drafts;   // [proposal][draft]. Where a draw fails, some valid token.
+  std::array<int64_t, 2> sent_bytes = {};  // To other ranks, in each stage, replies included.
 };
 
 }  // namespace waybill

@@ -55,6 +55,12 @@ struct HostValues {
   const void* data = nullptr;
 };
 
+// Likewise in memory from Device::OpenShared().
+struct DeviceValues {
+  DType dtype = DType::kBf16;
+  const void* data = nullptr;
+};
+
 // Values that the device makes for itself, the same on every back end.
 struct RandomValues {
   uint64_t key = 0;
@@ -70,6 +76,13 @@ struct RandomValues {
   }
 };
 
-using Values = std::variant<HostValues, RandomValues>;
+// A matrix that is quantized already, in host memory, to be stored as it is. Rows are padded to
+// whole groups. A code is the byte of an e4m3, or an int8 (within -8 to 7 for int4).
+struct QuantizedValues {
+  const uint8_t* codes = nullptr;  // [output][padded input]
+  const float* scales = nullptr;   // [output][group]
+};
+
+using Values = std::variant<HostValues, RandomValues, DeviceValues, QuantizedValues>;
 
 }  // namespace waybill
