@@ -59,11 +59,12 @@ struct EngineStats {
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
+  DraftCounts drafts;
   int64_t steps = 0;
   int64_t rows = 0;
   double step_seconds = 0;    // Planning, running, committing and delivering.
   double device_seconds = 0;  // The running alone.
-  // Of those steps, the ones in which every sequence had one row.
+  // Of those steps, the ones in which every sequence had one row, and its drafts.
   int64_t decode_steps = 0;
   int64_t decode_rows = 0;
   double decode_seconds = 0;

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "scheduler/speculation.h"
+
 namespace waybill {
 
 enum class DeviceChoice : uint8_t { kAuto, kCuda, kCpu };
@@ -26,6 +28,7 @@ struct EngineOptions {
   int max_logprobs = 1024;
   int max_queued_requests = 65536;
 
+  SpeculationOptions speculation;
   bool prefix_caching = true;
   bool graphs = true;       // CUDA only.
   int threads = 0;          // CPU only; 0 for all that the process may use.

@@ -95,6 +95,13 @@ struct Finish {
   bool operator==(const Finish&) const = default;
 };
 
+// What speculation achieved. Each step gives one token, and one more for each accepted draft.
+struct DraftCounts {
+  int64_t steps = 0;  // Those after the first token, with or without drafts.
+  int64_t proposed = 0;
+  int64_t accepted = 0;
+};
+
 // News of one choice. Each of a request's n choices ends with exactly one update that has `finish`.
 struct Update {
   RequestId request = 0;
@@ -105,6 +112,7 @@ struct Update {
   std::vector<ScoredToken> prompt_scores;
   int cached_tokens = 0;     // Of the prompt, found in the prefix cache.
   double queue_seconds = 0;  // From submission to the request's first step.
+  DraftCounts drafts;        // Since the choice began.
   std::optional<Finish> finish;
   // With `finish`, if it was asked for, the whole prompt was run and nothing failed. It has a row
   // for each token of the prompt and the output but the last.
