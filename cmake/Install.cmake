@@ -31,5 +31,12 @@ foreach(program IN LISTS programs)
           LIBRARY DESTINATION lib COMPONENT ${program})
 endforeach()
 
+# UCX is loaded at run time, so no program names it. Shared memory and TCP are built in. It looks
+# for its other transports in the folder ucx beside it, where only the one without dependencies goes.
+file(GLOB ucx_libraries ${ucx_LIBDIR}/libuc[mpst].so.0*)
+file(GLOB ucx_modules ${ucx_LIBDIR}/ucx/libuct_cma.so.0*)
+install(FILES ${ucx_libraries} DESTINATION lib COMPONENT data)
+install(FILES ${ucx_modules} DESTINATION lib/ucx COMPONENT data)
+
 install(DIRECTORY models/sums DESTINATION share/waybill/models COMPONENT data OPTIONAL)
 install(FILES LICENSE DESTINATION . COMPONENT data)
