@@ -1,60 +1,78 @@
 #include "scheduler/logit_edits.h"
 
+#include <algorithm>
 #include <limits>
 
 namespace waybill {
 
 LogitEdits::LogitEdits(const CheckedRequest& request) : request_(&request) {
-  const SamplingParams& sampling = request.sampling;
-  if (sampling.repetition_penalty != 1) {
-    for (TokenId token : request.prompt) {
-      const int index = EntryOf(token).index;
-      edits_[index].penalty = sampling.repetition_penalty;
-    }
+  if (request.sampling.repetition_penalty != 1) {
+    for (TokenId token : request.prompt) EntryOf(token).in_prompt = true;
   }
-  for (const auto& [token, bias] : sampling.logit_bias) {
-    Entry& entry = EntryOf(token);
-    entry.bias = bias;
-    WriteBias(entry);
+  for (const auto& [token, bias] : request.sampling.logit_bias) EntryOf(token).bias = bias;
+  if (request.stop.min_tokens > 0) {
+    for (TokenId token : request.stop.token_ids) EntryOf(token).stops = true;
   }
-  if (request.stop.min_tokens > 0) HoldBackStopTokens(true);
+  for (const auto& [token, entry] : entries_) edits_[entry.index] = EditOf(token, entry, 0);
 }
 
 void LogitEdits::Add(TokenId token) {
-  if (++drawn_ == request_->stop.min_tokens) HoldBackStopTokens(false);
-  const SamplingParams& sampling = request_->sampling;
-  if (sampling.repetition_penalty == 1 && sampling.presence_penalty == 0 &&
-      sampling.frequency_penalty == 0) {
-    return;
+  const auto rewrite = [&](TokenId id) {
+    const Entry& entry = entries_.at(id);
+    edits_[entry.index] = EditOf(id, entry, drawn_);
+  };
+  if (++drawn_ == request_->stop.min_tokens) {
+    std::ranges::for_each(request_->stop.token_ids, rewrite);
   }
-  Entry& entry = EntryOf(token);
-  ++entry.times_drawn;
-  edits_[entry.index].penalty = sampling.repetition_penalty;
-  WriteBias(entry);
+  if (!penalizes()) return;
+  ++EntryOf(token).times_drawn;
+  rewrite(token);
+}
+
+void LogitEdits::AppendTo(std::vector<LogitEdit>& list, std::span<const TokenId> drafts) const {
+  const size_t first = list.size();
+  list.insert(list.end(), edits_.begin(), edits_.end());
+  const int drawn = drawn_ + static_cast<int>(drafts.size());
+  const auto rewrite = [&](TokenId token) {
+    const auto known = entries_.find(token);
+    Entry entry = known == entries_.end() ? Entry() : known->second;
+    if (penalizes()) entry.times_drawn += static_cast<int>(std::ranges::count(drafts, token));
+    (known == entries_.end() ? list.emplace_back() : list[first + entry.index]) =
+        EditOf(token, entry, drawn);
+  };
+  if (const int least = request_->stop.min_tokens; drawn_ < least && drawn >= least) {
+    std::ranges::for_each(request_->stop.token_ids, rewrite);
+  }
+  if (!penalizes()) return;
+  for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
+    if (std::find(drafts.begin(), draft, *draft) == draft) rewrite(*draft);
+  }
+}
+
+bool LogitEdits::penalizes() const {
+  const SamplingParams& sampling = request_->sampling;
+  return sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
+         sampling.frequency_penalty != 0;
 }
 
 LogitEdits::Entry& LogitEdits::EntryOf(TokenId token) {
   const auto [place, added] =
       entries_.try_emplace(token, Entry{.index = static_cast<int>(edits_.size())});
-  if (added) edits_.push_back({.token = token});
+  if (added) edits_.emplace_back();
   return place->second;
 }
 
-void LogitEdits::WriteBias(const Entry& entry) {
+LogitEdit LogitEdits::EditOf(TokenId token, const Entry& entry, int drawn) const {
   const SamplingParams& sampling = request_->sampling;
-  float bias = entry.bias;
+  LogitEdit edit{.token = token, .bias = entry.bias};
+  if (entry.in_prompt || entry.times_drawn > 0) edit.penalty = sampling.repetition_penalty;
   if (entry.times_drawn > 0) {
-    bias -= sampling.presence_penalty + sampling.frequency_penalty * entry.times_drawn;
+    edit.bias -= sampling.presence_penalty + sampling.frequency_penalty * entry.times_drawn;
   }
-  edits_[entry.index].bias = entry.held_back ? -std::numeric_limits<float>::infinity() : bias;
-}
-
-void LogitEdits::HoldBackStopTokens(bool held_back) {
-  for (TokenId token : request_->stop.token_ids) {
-    Entry& entry = EntryOf(token);
-    entry.held_back = held_back;
-    WriteBias(entry);
+  if (entry.stops && drawn < request_->stop.min_tokens) {
+    edit.bias = -std::numeric_limits<float>::infinity();
   }
+  return edit;
 }
 
 }  // namespace waybill

@@ -18,19 +18,21 @@ class LogitEdits {
   // Takes note of a new token, in constant time but once, when min_tokens is reached.
   void Add(TokenId token);
 
-  std::span<const LogitEdit> edits() const { return edits_; }
+  // Appends the edits as they would be if `drafts` were added.
+  void AppendTo(std::vector<LogitEdit>& list, std::span<const TokenId> drafts = {}) const;
 
  private:
   struct Entry {
     int index = 0;  // In edits_.
     float bias = 0;
     int times_drawn = 0;
-    bool held_back = false;
+    bool in_prompt = false;
+    bool stops = false;
   };
 
+  bool penalizes() const;
   Entry& EntryOf(TokenId token);
-  void WriteBias(const Entry& entry);
-  void HoldBackStopTokens(bool held_back);
+  LogitEdit EditOf(TokenId token, const Entry& entry, int drawn) const;
 
   const CheckedRequest* request_;
   int drawn_ = 0;

@@ -67,7 +67,7 @@ bool Pager::HasRoomFor(const Sequence& sequence) const {
   const auto already_held =
       std::ranges::count_if(found_, [&](PageId page) { return cache_.holders(page) > 0; });
   const int spare = resident_sequences_ / kSequencesPerSparePage;
-  return PagesFor(sequence.size()) - already_held + spare <= cache_.available();
+  return PagesFor(sequence.slots()) - already_held + spare <= cache_.available();
 }
 
 void Pager::Settle(Sequence& sequence, std::vector<PageCopy>& copies) {
@@ -76,7 +76,7 @@ void Pager::Settle(Sequence& sequence, std::vector<PageCopy>& copies) {
   const int shared = static_cast<int>(found_.size());
   residence = {.pages = found_, .computed = shared * kPageTokens, .sealed_pages = shared};
   for (PageId page : found_) cache_.Hold(page);
-  for (int i = shared; i < PagesFor(sequence.size()); ++i) {
+  for (int i = shared; i < PagesFor(sequence.slots()); ++i) {
     residence.pages.push_back(cache_.Allocate());
   }
 
@@ -92,16 +92,25 @@ void Pager::Settle(Sequence& sequence, std::vector<PageCopy>& copies) {
   for (int i = first_hit; i < shared; ++i) {
     sequence.routes().RecordPage(i, cache_.routes(found_[i]));
   }
+  // The draft layer's first slot in a new page comes from the position before. Running that again
+  // writes the bits that the shared page has already, and its route is on record.
+  if (residence.computed > 0 && residence.computed % kPageTokens == 0) {
+    residence.computed -= sequence.lookahead();
+  }
   ++job.resident_choices;
   ++resident_sequences_;
 }
 
 bool Pager::TryToGrow(Sequence& sequence) {
+  Reserve(sequence, sequence.slots());
+  return std::ssize(sequence.residence().pages) >= PagesFor(sequence.slots());
+}
+
+void Pager::Reserve(Sequence& sequence, int slots) {
   std::vector<PageId>& pages = sequence.residence().pages;
-  if (std::ssize(pages) == PagesFor(sequence.size())) return true;
-  if (cache_.available() == 0) return false;
-  pages.push_back(cache_.Allocate());
-  return true;
+  while (std::ssize(pages) < PagesFor(slots) && cache_.available() > 0) {
+    pages.push_back(cache_.Allocate());
+  }
 }
 
 void Pager::Share(Sequence& sequence) {

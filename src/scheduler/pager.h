@@ -29,6 +29,8 @@ class Pager {
   Start TryToStart(Sequence& sequence, std::vector<PageCopy>& copies);
   // Finds a resident sequence a page for its newest token, if it lacks one.
   bool TryToGrow(Sequence& sequence);
+  // Extends a resident sequence's pages to so many slots, as far as the pool has pages to spare.
+  void Reserve(Sequence& sequence, int slots);
   // After a step: offers the sequence's newly full pages to all, and its prompt to its siblings.
   void Share(Sequence& sequence);
   // Keeps anyone from finding the sequence's pages again.

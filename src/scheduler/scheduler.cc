@@ -10,7 +10,10 @@ namespace waybill {
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
       pager_(options.pages, options.prefix_caching),
-      plan_(options.limits, options.vocabulary_size) {}
+      plan_(options.limits, options.vocabulary_size) {
+  const SpeculationOptions& speculation = options.speculation;
+  if (speculation.drafts > 0 && speculation.adaptive) controller_.emplace(speculation.drafts);
+}
 
 void Scheduler::Submit(RequestId id, CheckedRequest request) {
   const int choices = request.n;
@@ -41,8 +44,17 @@ const Step& Scheduler::Plan() {
   pager_.BeginStep();
   newly_started_.clear();
   GrowResidents();  // First, so that nothing in the step is pre-empted afterwards.
+  if (options_.speculation.drafts > 0) ChooseDraftCount();
   if (AddResidents()) StartOthers();
   return plan_.step();
+}
+
+bool Scheduler::only_decodes() const {
+  return std::ranges::all_of(plan_.entries(), &StepPlan::Entry::decoding);
+}
+
+void Scheduler::NoteStepTime(double seconds) {
+  if (controller_ && only_decodes()) controller_->NoteTime(seconds);
 }
 
 // The oldest resident always survives: alone, any sequence fits the pool.
@@ -66,15 +78,33 @@ bool Scheduler::DropStems() {
   return dropped;
 }
 
+void Scheduler::ChooseDraftCount() {
+  const int batch = static_cast<int>(
+      std::ranges::count_if(active_, [](const auto& sequence) { return sequence->decoding(); }));
+  // No sequence's drafts may take the row of another's token.
+  const int rows_each = std::min(options_.limits.rows, options_.limits.draws) / std::max(batch, 1);
+  const int wanted = controller_ ? controller_->Choose(batch) : options_.speculation.drafts;
+  draft_count_ = std::min(wanted, std::max(rows_each - 1, 0));
+}
+
+// Drafts make do with the pages that are free, and pre-empt nobody.
+bool Scheduler::Advance(Sequence& sequence) {
+  const int new_drafts = std::min(draft_count_, options_.speculation.model_drafts);
+  if (sequence.decoding()) sequence.SettleDrafts(draft_count_);
+  const int end = sequence.size() + static_cast<int>(sequence.residence().drafts.size());
+  pager_.Reserve(sequence, std::min(end + new_drafts, options_.limits.context));
+  return plan_.Add(sequence, new_drafts);
+}
+
 // Ranges of one go first, so that no prompt delays a token. True if everything fitted.
 bool Scheduler::AddResidents() {
   bool all_fit = true;
   for (const auto& sequence : active_) {
-    if (sequence->resident() && sequence->uncomputed() == 1) all_fit &= plan_.Add(*sequence);
+    if (sequence->resident() && sequence->uncomputed() == 1) all_fit &= Advance(*sequence);
   }
   for (const auto& sequence : active_) {
     if (!sequence->resident() || sequence->uncomputed() == 1) continue;
-    all_fit &= plan_.Add(*sequence);
+    all_fit &= Advance(*sequence);
     pager_.Claim(*sequence);
   }
   return all_fit;
@@ -93,7 +123,7 @@ void Scheduler::StartOthers() {
     if (start == Pager::Start::kNoRoom) return;
     if (start == Pager::Start::kWaitsForAnother) continue;
     NoteStart(sequence);
-    if (!plan_.Add(sequence)) return;
+    if (!Advance(sequence)) return;
     pager_.Claim(sequence);
   }
 }
@@ -102,7 +132,8 @@ bool Scheduler::ActivateNextChoice() {
   if (queue_.empty() || std::ssize(active_) == options_.limits.ranges) return false;
   ScheduledJob& job = *queue_.begin()->second;
   active_.push_back(std::make_unique<Sequence>(job, job.sequences_made++,
-                                               RouteRecord(options_.moe_layers, options_.top_k)));
+                                               RouteRecord(options_.moe_layers, options_.top_k),
+ options_.limits.context, options_.speculation));
   if (job.sequences_made == job.request.n) queue_.erase(queue_.begin());
   return true;
 }
@@ -110,7 +141,7 @@ bool Scheduler::ActivateNextChoice() {
 void Scheduler::NoteStart(const Sequence& sequence) {
   ScheduledJob& job = sequence.job();
   if (job.cached_tokens) return;
-  job.cached_tokens = sequence.residence().computed;
+  job.cached_tokens = sequence.residence().sealed_pages * kPageTokens;
   totals_.prompt_tokens += sequence.size();
   totals_.cached_tokens += *job.cached_tokens;
   newly_started_.push_back(job.id);
@@ -127,8 +158,8 @@ void Scheduler::Commit(const StepResult& result, std::vector<Update>& updates) {
 void Scheduler::CommitEntry(const StepPlan::Entry& entry, const StepResult& result,
                             std::vector<Update>& updates) {
   Sequence& sequence = *entry.sequence;
-  if (std::ranges::any_of(result.draws.subspan(entry.draws.first, entry.draws.count),
-                          [](const DrawResult& draw) { return draw.token == kNoToken; })) {
+  const std::optional<int> accepted = TakeDraws(entry, result);
+  if (!accepted) {
     pager_.Withdraw(sequence);
     EndChoices(sequence.job(),
                {.reason = FinishReason::kError,
@@ -137,23 +168,56 @@ void Scheduler::CommitEntry(const StepPlan::Entry& entry, const StepResult& resu
     return;
   }
 
-  int& computed = sequence.residence().computed;
+  // What rejected drafts left in the pages lies beyond `computed`, and is written over.
+  Residence& residence = sequence.residence();
+  const int rows = entry.rows.count - entry.verified + *accepted;
   const size_t row_size = Product(options_.moe_layers, options_.top_k);
-  sequence.routes().Record(
-      computed, result.routes.subspan(entry.rows.first * row_size, entry.rows.count * row_size));
-  computed += entry.rows.count;
+  sequence.routes().Record(residence.computed,
+                           result.routes.subspan(entry.rows.first * row_size, rows * row_size));
+  residence.computed += rows;
   pager_.Share(sequence);
 
+  if (entry.decoding) CountDrafts(sequence, entry.verified, *accepted);
+  residence.drafts.clear();
+  if (entry.proposal >= 0) {
+    const size_t count = plan_.step().drafts;
+    const auto drafts = result.drafts.subspan(entry.proposal * count, count);
+    residence.drafts.assign(drafts.begin(), drafts.end());
+  }
+  if (!sequence.finished() && sequence.uncomputed() == 0) sequence.FinishWithoutOutput();
+  Report(sequence, updates);
+}
+
+// Takes the draws up to the first wrong draft or the sequence's end. Returns how many drafts' rows
+// that leaves standing, or nothing if one of those draws failed.
+std::optional<int> Scheduler::TakeDraws(const StepPlan::Entry& entry, const StepResult& result) {
+  Sequence& sequence = *entry.sequence;
+  int accepted = 0;
   for (int i = entry.draws.first; i < entry.draws.first + entry.draws.count; ++i) {
+    const TokenId token = result.draws[i].token;
+    if (token == kNoToken) return std::nullopt;
     if (plan_.step().draws[i].forced != kNoToken) {
       sequence.AddPromptScore(plan_.ReadDraw(i, result));
-    } else {
-      sequence.Accept(plan_.ReadDraw(i, result), options_.vocabulary);
-      ++totals_.generated_tokens;
+      continue;
     }
+    sequence.Accept(plan_.ReadDraw(i, result), options_.vocabulary);
+    ++totals_.generated_tokens;
+    if (sequence.finished() || accepted == entry.verified ||
+        token != sequence.residence().drafts[accepted]) {
+      break;
+    }
+    ++accepted;
   }
-  if (sequence.uncomputed() == 0) sequence.FinishWithoutOutput();
-  Report(sequence, updates);
+  return accepted;
+}
+
+void Scheduler::CountDrafts(Sequence& sequence, int proposed, int accepted) {
+  for (DraftCounts* counts : {&sequence.draft_counts(), &totals_.drafts}) {
+    ++counts->steps;
+    counts->proposed += proposed;
+    counts->accepted += accepted;
+  }
+  if (controller_) controller_->NoteAccepted(accepted);
 }
 
 void Scheduler::Report(Sequence& sequence, std::vector<Update>& updates) {

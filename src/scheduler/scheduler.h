@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "device/step.h"
 #include "scheduler/checked_request.h"
+#include "scheduler/draft_controller.h"
 #include "scheduler/pager.h"
 #include "scheduler/sequence.h"
 #include "scheduler/step_plan.h"
@@ -24,6 +26,7 @@ struct SchedulerOptions {
   const Vocabulary* vocabulary = nullptr;  // For stop strings.
   int moe_layers = 0;                      // 0 records no routes.
   int top_k = 0;
+  SpeculationOptions speculation;
 };
 
 struct SchedulerStats {
@@ -37,6 +40,7 @@ struct SchedulerStats {
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
+  DraftCounts drafts;
 };
 
 // Decides what each step holds and what becomes of its results. It has no thread, clock or model.
@@ -46,6 +50,8 @@ struct SchedulerStats {
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerOptions& options);
+  Scheduler(const Scheduler&) = delete;  // Its sequences refer to its options.
+  Scheduler& operator=(const Scheduler&) = delete;
 
   // Requires an id above all earlier ones.
   void Submit(RequestId id, CheckedRequest request);
@@ -57,7 +63,11 @@ class Scheduler {
   const Step& Plan();
   // The requests whose first step that is.
   const std::vector<RequestId>& newly_started() const { return newly_started_; }
+  // Whether that step runs nothing but each sequence's last token and its drafts.
+  bool only_decodes() const;
   void Commit(const StepResult& result, std::vector<Update>& updates);
+  // After Commit(): how long the whole step took. The number of drafts follows from these times.
+  void NoteStepTime(double seconds);
 
   SchedulerStats Stats() const;
 
@@ -65,6 +75,8 @@ class Scheduler {
   void GrowResidents();
   void FreeSomePages();
   bool DropStems();
+  void ChooseDraftCount();
+  bool Advance(Sequence& sequence);
   bool AddResidents();
   void StartOthers();
   bool ActivateNextChoice();
@@ -72,6 +84,8 @@ class Scheduler {
 
   void CommitEntry(const StepPlan::Entry& entry, const StepResult& result,
                    std::vector<Update>& updates);
+  std::optional<int> TakeDraws(const StepPlan::Entry& entry, const StepResult& result);
+  void CountDrafts(Sequence& sequence, int proposed, int accepted);
   void Report(Sequence& sequence, std::vector<Update>& updates);
   void EndChoices(ScheduledJob& job, const Finish& finish, std::vector<Update>& updates);
   void RemoveFinished();
@@ -79,6 +93,8 @@ class Scheduler {
   SchedulerOptions options_;
   Pager pager_;
   StepPlan plan_;
+  std::optional<DraftController> controller_;  // None if the count is fixed.
+  int draft_count_ = 0;  // Of the step in hand.
   std::map<RequestId, ScheduledJob> jobs_;
   std::map<RequestId, ScheduledJob*> queue_;  // The jobs with choices that are not sequences yet.
   // Oldest first, and at most limits.ranges. Those that are not resident hold no pages.

@@ -5,15 +5,30 @@
 
 namespace waybill {
 
-Sequence::Sequence(ScheduledJob& job, int choice, RouteRecord routes)
+Sequence::Sequence(ScheduledJob& job, int choice, RouteRecord routes, int context,
+                   const SpeculationOptions& speculation)
     : job_(&job),
       choice_(choice),
+      context_(context),
+      speculation_(&speculation),
       tokens_(job.request.prompt),
       routes_(std::move(routes)),
       edits_(job.request),
+      ngrams_(speculation.min_ngram, speculation.max_ngram),
       next_scored_(choice == 0 ? *job.request.logprobs.prompt_start : size()) {}
 
 int Sequence::FirstWantedPosition() const { return (prompt_has_run_ ? size() : next_scored_) - 1; }
+
+void Sequence::SettleDrafts(int count) {
+  std::vector<TokenId>& drafts = residence_.drafts;
+  count = std::min(count, tokens_left() - 1);
+  if (speculation_->proposer) {
+    drafts = speculation_->proposer(tokens_, choice_);
+  } else if (speculation_->model_drafts < speculation_->drafts) {
+    ngrams_.Extend(tokens_, drafts, count);
+  }
+  if (std::ssize(drafts) > count) drafts.resize(count);
+}
 
 void Sequence::AddPromptScore(ScoredToken score) {
   unsent_prompt_scores_.push_back(std::move(score));
@@ -60,6 +75,7 @@ Update Sequence::TakeUpdate() {
                 .choice = choice_,
                 .tokens = std::exchange(unsent_tokens_, {}),
                 .cached_tokens = job_->cached_tokens.value_or(0),
+                .drafts = draft_counts_,
                 .finish = finish_};
   if (!prompt_has_run_) return update;
   update.prompt_scores = std::exchange(unsent_prompt_scores_, {});

@@ -34,9 +34,9 @@ std::vector<TokenId> MembersOf(std::span<const uint32_t> set) {
   return members;
 }
 
-Draw SamplingDraw(const Sequence& sequence) {
+Draw SamplingDraw(const Sequence& sequence, int drawn_position) {
   const SamplingParams& sampling = sequence.request().sampling;
-  return {.noise_key = NoiseKey(*sampling.seed, sequence.choice(), sequence.size()),
+  return {.noise_key = NoiseKey(*sampling.seed, sequence.choice(), drawn_position),
           .temperature = sampling.temperature,
           .top_k = sampling.top_k,
           .top_p = sampling.top_p,
@@ -54,44 +54,112 @@ void StepPlan::Clear() {
   step_.draws.clear();
   step_.edits.clear();
   step_.probes.clear();
+  step_.successors.clear();
+  step_.proposals.clear();
   entries_.clear();
-  tops_ = kept_sets_ = 0;
+  step_.drafts = tops_ = kept_sets_ = 0;
 }
 
-bool StepPlan::Add(Sequence& sequence) {
+bool StepPlan::Add(Sequence& sequence, int new_drafts) {
   const int first = sequence.residence().computed;
   const int first_row = SizeOf(step_.tokens);
   const int first_draw = SizeOf(step_.draws);
-  int end = std::min(sequence.size(), first + limits_.rows - first_row);
+  int end = first + std::min(sequence.uncomputed(), limits_.rows - first_row);
   for (int position = sequence.FirstWantedPosition(); position < end; ++position) {
     if (!TryToAddDraw(sequence, position, first_row + position - first)) end = position;
   }
   if (end == first) return false;
 
+  const bool whole = end - first == sequence.uncomputed();
+  Entry entry{.sequence = &sequence,
+              .rows = Append(step_.tokens, sequence.tokens().subspan(first, end - first)),
+              .draws = {first_draw, SizeOf(step_.draws) - first_draw},
+              .decoding = sequence.decoding()};
+  if (entry.decoding) AddDrafts(entry);
+  end += entry.verified;
+  if (whole) TryToPropose(entry, end, new_drafts);
+  if (sequence.lookahead() > 0) AddSuccessors(entry, first);
+
+  const int slots = end + (entry.proposal >= 0 ? new_drafts : sequence.lookahead());
   const std::span pages(sequence.residence().pages);
-  const int first_page = Append(step_.pages, pages.first(CeilDiv(end, kPageTokens))).first;
-  step_.ranges.push_back({.first_position = first, .count = end - first, .first_page = first_page});
-  entries_.push_back({.sequence = &sequence,
-                      .rows = Append(step_.tokens, sequence.tokens().subspan(first, end - first)),
-                      .draws = {first_draw, SizeOf(step_.draws) - first_draw}});
-  return end == sequence.size();
+  step_.ranges.push_back(
+      {.first_position = first,
+       .count = entry.rows.count,
+       .first_page = Append(step_.pages, pages.first(CeilDiv(slots, kPageTokens))).first});
+  entries_.push_back(entry);
+  return whole;
 }
 
+// The slots that it may write.
+int StepPlan::ReachOf(const Sequence& sequence) const {
+  return std::min(SizeOf(sequence.residence().pages) * kPageTokens, limits_.context);
+}
+
+void StepPlan::AddDrafts(Entry& entry) {
+  const Sequence& sequence = *entry.sequence;
+  for (TokenId draft : sequence.residence().drafts) {
+    const int position = sequence.size() + entry.verified;
+    if (!HasRoom() || position + sequence.lookahead() >= ReachOf(sequence) ||
+        !TryToAddDraw(sequence, position, SizeOf(step_.tokens))) {
+      return;
+    }
+    step_.tokens.push_back(draft);
+    ++entry.rows.count;
+    ++entry.draws.count;
+    ++entry.verified;
+  }
+}
+
+void StepPlan::TryToPropose(Entry& entry, int end, int drafts) {
+  const Sequence& sequence = *entry.sequence;
+  // This step gives one token and the next another, so a draft can only be a third.
+  if (drafts == 0 || sequence.tokens_left() < 3 || end + drafts > ReachOf(sequence)) return;
+  entry.proposal = SizeOf(step_.proposals);
+  step_.drafts = drafts;
+  step_.proposals.push_back(
+      {.range = SizeOf(step_.ranges),
+       .first_draw = SizeOf(step_.draws) - 1 - entry.verified,
+       .verified = entry.verified,
+       .noise_stream = NoiseStream(*sequence.request().sampling.seed, sequence.choice())});
+}
+
+void StepPlan::AddSuccessors(const Entry& entry, int first) {
+  const Sequence& sequence = *entry.sequence;
+  int draw = SizeOf(step_.draws) - 1 - entry.verified;
+  for (int next = first + 1; next <= first + entry.rows.count; ++next) {
+    if (next < sequence.size()) {
+      step_.successors.push_back({.token = sequence.tokens()[next]});
+    } else if (sequence.tokens_left() > 0) {
+      step_.successors.push_back({.draw = draw++});
+    } else {
+      step_.successors.push_back({.token = 0});  // Nothing follows, and nobody reads that slot.
+    }
+  }
+}
+
+// Beyond the sequence's last position, the draw is the one that follows if the drafts are right.
 bool StepPlan::TryToAddDraw(const Sequence& sequence, int position, int row) {
   const LogprobOptions& logprobs = sequence.request().logprobs;
   const bool scores_prompt = position + 1 < sequence.size();
-  if (!scores_prompt && sequence.request().stop.max_tokens == 0) return true;
+  if (!scores_prompt && sequence.tokens_left() == 0) return true;
   const int tops = scores_prompt ? logprobs.prompt_top : logprobs.top;
-  const auto edits = scores_prompt ? std::span<const LogitEdit>() : sequence.edits();
   if (SizeOf(step_.draws) == limits_.draws || tops_ + tops > limits_.tops ||
-      SizeOf(step_.edits) + std::ssize(edits) > limits_.edits ||
       SizeOf(step_.probes) + SizeOf(logprobs.probes) > limits_.probes) {
     return false;
   }
-  Draw draw =
-      scores_prompt ? Draw{.forced = sequence.tokens()[position + 1]} : SamplingDraw(sequence);
+  const int first_edit = SizeOf(step_.edits);
+  if (!scores_prompt) {
+    const std::span drafts(sequence.residence().drafts);
+    sequence.edits().AppendTo(step_.edits, drafts.first(position + 1 - sequence.size()));
+  }
+  if (SizeOf(step_.edits) > limits_.edits) {
+    step_.edits.resize(first_edit);
+    return false;
+  }
+  Draw draw = scores_prompt ? Draw{.forced = sequence.tokens()[position + 1]}
+                            : SamplingDraw(sequence, position + 1);
   draw.row = row;
-  draw.edits = Append(step_.edits, edits);
+  draw.edits = {first_edit, SizeOf(step_.edits) - first_edit};
   draw.probes = Append(step_.probes, logprobs.probes);
   draw.tops = {tops_, tops};
   tops_ += tops;

@@ -15,6 +15,9 @@ class StepPlan {
     Sequence* sequence = nullptr;
     Slice rows;
     Slice draws;
+    bool decoding = false;
+    int verified = 0;   // Its last rows, which are drafts.
+    int proposal = -1;  // In Step::proposals.
   };
 
   StepPlan(const StepLimits& limits, int vocabulary) : limits_(limits), vocabulary_(vocabulary) {}
@@ -26,13 +29,18 @@ class StepPlan {
 
   void Clear();
   // Adds as many of a resident sequence's uncomputed positions as the limits allow, with their
-  // draws. True if that was all of them.
-  bool Add(Sequence& sequence);
+  // draws. True if that was all of them. Then, as far as the limits and its pages allow, its drafts
+  // follow, and a proposal for `new_drafts`, which must be the same throughout the step.
+  bool Add(Sequence& sequence, int new_drafts);
 
   ScoredToken ReadDraw(int index, const StepResult& result) const;
 
  private:
+  int ReachOf(const Sequence& sequence) const;
   bool TryToAddDraw(const Sequence& sequence, int position, int row);
+  void AddDrafts(Entry& entry);
+  void TryToPropose(Entry& entry, int end, int drafts);
+  void AddSuccessors(const Entry& entry, int first);
 
   StepLimits limits_;
   int vocabulary_;
