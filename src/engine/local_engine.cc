@@ -38,7 +38,8 @@ SchedulerOptions SchedulerOptionsOf(const EngineInfo& info, const StepLimits& li
           .vocabulary_size = info.shape.vocabulary,
           .vocabulary = info.tokenizer ? &info.tokenizer->vocabulary() : nullptr,
           .moe_layers = info.options.record_routes ? info.shape.moe_layers : 0,
-          .top_k = info.shape.top_k};
+          .top_k = info.shape.top_k,
+          .speculation = info.options.speculation};
 }
 
 uint64_t RandomSeed() {
@@ -46,7 +47,8 @@ uint64_t RandomSeed() {
   return std::uniform_int_distribution<uint64_t>()(entropy);
 }
 
-void CountStep(EngineStats& stats, const Step& step, double seconds, double device_seconds) {
+void CountStep(EngineStats& stats, const Step& step, bool only_decodes, double seconds,
+               double device_seconds) {
   const int rows = static_cast<int>(step.tokens.size());
   ++stats.steps;
   stats.rows += rows;
@@ -54,7 +56,7 @@ void CountStep(EngineStats& stats, const Step& step, double seconds, double devi
   stats.device_seconds += device_seconds;
   stats.last_step_rows = rows;
   stats.last_step_seconds = seconds;
-  if (step.ranges.size() == step.tokens.size()) {
+  if (only_decodes) {
     ++stats.decode_steps;
     stats.decode_rows += rows;
     stats.decode_seconds += seconds;
@@ -227,7 +229,9 @@ void LocalEngine::RunStep() {
   for (RequestId id : scheduler_.newly_started()) recipients_.NoteStart(id, planned);
   scheduler_.Commit(result, updates_);
   const Clock::time_point now = Clock::now();
-  CountStep(stats_, step, Seconds(now - std::exchange(step_start_, now)), Seconds(on_device));
+  const double seconds = Seconds(now - std::exchange(step_start_, now));
+  scheduler_.NoteStepTime(seconds);
+  CountStep(stats_, step, scheduler_.only_decodes(), seconds, Seconds(on_device));
   PublishAndDeliver();
 }
 
@@ -241,6 +245,7 @@ void LocalEngine::PublishAndDeliver() {
   stats_.cached_tokens = now.cached_tokens;
   stats_.generated_tokens = now.generated_tokens;
   stats_.preemptions = now.preemptions;
+  stats_.drafts = now.drafts;
   {
     const std::lock_guard lock(mutex_);
     published_stats_ = stats_;

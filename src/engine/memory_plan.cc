@@ -51,7 +51,8 @@ StepLimits ChooseLimits(const EngineOptions& options, const ModelNeeds& model, b
   const Defaults& defaults = on_gpu ? kGpuDefaults : kCpuDefaults;
   const int sequences = options.max_num_seqs.value_or(defaults.sequences);
   const int rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, sequences));
-  const int draws = std::min(std::max(sequences, defaults.draws), rows);
+  const int draws_each = 1 + options.speculation.drafts;
+  const int draws = std::min(std::max(sequences * draws_each, defaults.draws), rows);
   const int vocabulary = model.shape.vocabulary;
   return {.rows = rows,
           .ranges = std::min(sequences, rows),
@@ -59,7 +60,8 @@ StepLimits ChooseLimits(const EngineOptions& options, const ModelNeeds& model, b
           .draws = draws,
           .edits = std::max(vocabulary, draws * std::min(vocabulary, kEditsPerDraw)),
           .probes = std::max(kMaxProbes, draws * kScoresPerDraw),
-          .tops = std::max(options.max_logprobs, draws * kScoresPerDraw)};
+          .tops = std::max(options.max_logprobs, draws * kScoresPerDraw),
+          .drafts = options.speculation.model_drafts};
 }
 
 size_t UsableBytes(const EngineOptions& options, const MemoryInfo& memory, bool on_gpu) {
@@ -81,7 +83,13 @@ size_t DefaultPages(const EngineOptions& options, const StepLimits& limits, size
 }  // namespace
 
 void CheckOptions(const EngineOptions& options) {
-  CheckFlag("--max-model-len", options.max_model_len, 1, 1 << 24);
+  const SpeculationOptions& speculation = options.speculation;
+  CheckFlag("num_speculative_tokens", speculation.drafts, 0, kMaxDrafts);
+  CheckFlag("num_model_steps", speculation.model_drafts, 0, speculation.drafts);
+  CheckFlag("max_ngram_size", speculation.max_ngram, 1, kMaxNgram);
+  CheckFlag("min_ngram_size", speculation.min_ngram, 1, speculation.max_ngram);
+  const int least_context = speculation.uses_draft_layer() ? 2 : 1;
+  CheckFlag("--max-model-len", options.max_model_len, least_context, 1 << 24);
   CheckFlag("--max-num-seqs", options.max_num_seqs, 1, 1 << 14);
   CheckFlag("--max-num-batched-tokens", options.max_num_batched_tokens, 1, 1 << 18);
   CheckFlag("--max-total-tokens", options.max_total_tokens, 1, 1 << 27);

@@ -29,6 +29,7 @@ struct EngineOptions {
   int max_queued_requests = 65536;
 
   SpeculationOptions speculation;
+  std::filesystem::path draft_model;  // A folder with the draft layer, if `model` lacks it.
   bool prefix_caching = true;
   bool graphs = true;       // CUDA only.
   int threads = 0;          // CPU only; 0 for all that the process may use.

@@ -8,6 +8,8 @@
 
 namespace waybill {
 
+constexpr int kMaxNgram = 64;
+
 // Guesses the tokens after a choice's `tokens`. It is called on the step thread, and must return
 // ids of the vocabulary.
 using Proposer = std::function<std::vector<TokenId>(std::span<const TokenId> tokens, int choice)>;
