@@ -133,7 +133,7 @@ bool Scheduler::ActivateNextChoice() {
   ScheduledJob& job = *queue_.begin()->second;
   active_.push_back(std::make_unique<Sequence>(job, job.sequences_made++,
                                                RouteRecord(options_.moe_layers, options_.top_k),
- options_.limits.context, options_.speculation));
+                                               options_.limits.context, options_.speculation));
   if (job.sequences_made == job.request.n) queue_.erase(queue_.begin());
   return true;
 }

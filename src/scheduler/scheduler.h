@@ -94,7 +94,7 @@ class Scheduler {
   Pager pager_;
   StepPlan plan_;
   std::optional<DraftController> controller_;  // None if the count is fixed.
-  int draft_count_ = 0;  // Of the step in hand.
+  int draft_count_ = 0;                        // Of the step in hand.
   std::map<RequestId, ScheduledJob> jobs_;
   std::map<RequestId, ScheduledJob*> queue_;  // The jobs with choices that are not sequences yet.
   // Oldest first, and at most limits.ranges. Those that are not resident hold no pages.

@@ -36,8 +36,8 @@ struct ScheduledJob {
 // Where a sequence's K and V are. Pre-emption resets this and nothing else.
 struct Residence {
   std::vector<PageId> pages;
-  int computed = 0;      // Positions.
-  int sealed_pages = 0;  // The first ones, which the prefix tree has been offered.
+  int computed = 0;             // Positions.
+  int sealed_pages = 0;         // The first ones, which the prefix tree has been offered.
   std::vector<TokenId> drafts;  // Guesses at the next tokens, which no step has verified yet.
 };
 
