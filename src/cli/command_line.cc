@@ -176,6 +176,15 @@ void AddRolloutFlags(CLI::App& app, CommandLine& line) {
       [&](const std::string& json) { line.server.replay = ParseReplayConfig(json); },
       "Stores each request's routing trace")
       ->type_name("JSON");
+  app.add_flag("--enable-return-routed-experts", line.server.return_routed_experts,
+               "Lets replies hold their routing traces");
+  AddChoice(app, "--routed-experts-format", line.server.routed_experts_format,
+            {{"sglang", TraceEncoding::kSglang},
+             {"vllm", TraceEncoding::kVllm},
+             {"prime-rl", TraceEncoding::kPrimeRl}},
+            "Whose form those traces have");
+  app.add_flag("--enable-keep-sampling-mask,--return-sampling-mask", line.server.sampling_mask,
+               "Returns the tokens that each draw kept, and log-probabilities over those");
   AddChatTemplate(app, line.server.chat_template);
   AddLogprobsMode(app, line.server.logprobs_mode);
   app.add_option("--max-logprobs", line.engine.max_logprobs,
@@ -201,7 +210,7 @@ void AddForeignFlags(CLI::App& app) {
 }
 
 void AddServe(CLI::App& program, CommandLine& line) {
-  CLI::App& app = *program.add_subcommand("serve", "Serves a model over OpenAI's HTTP API");
+  CLI::App& app = *program.add_subcommand("serve", "Serves a model over HTTP");
   app.usage("Usage: waybill serve [MODEL] [OPTIONS]")->footer(kServeExamples);
   const auto set_model = [&](const std::string& model) { line.model = model; };
   CLI::Option* positional = AddText(app, "MODEL", set_model, kModelHelp);

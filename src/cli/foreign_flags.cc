@@ -36,8 +36,6 @@ constexpr auto kFlags = std::to_array<ForeignFlag>({
     {"--enable-memory-saver", false, kNoUpdates},
     {"--tool-call-parser", true, kNoParsers},
     {"--reasoning-parser", true, kNoParsers},
-    {"--enable-return-routed-experts", false,
-     "traces go to a store, not into replies; use --routing-replay-config"},
 });
 
 }  // namespace

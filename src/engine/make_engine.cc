@@ -59,7 +59,8 @@ std::unique_ptr<Device> MakeDevice(const EngineOptions& options, bool on_gpu) {
 void CheckRecording(const EngineOptions& options, const ModelConfig& config) {
   if (!options.record_routes || config.shape.moe_layers > 0) return;
   throw ConfigError(fmt::format(
-      "{} is a dense {} model, so it has no routes to record; leave out --routing-replay-config",
+      "{} is a dense {} model, so it has no routes to record; leave out --routing-replay-config "
+      "and --enable-return-routed-experts",
       options.model.string(), config.model_type));
 }
 

@@ -4,6 +4,8 @@
 
 #include "server/openai/replies.h"
 #include "server/openai/requests.h"
+#include "server/sglang/generate.h"
+#include "server/vllm/generate.h"
 
 namespace waybill {
 namespace {
@@ -36,6 +38,8 @@ constexpr std::array kRoutes = {
     Route{"GET", "/v1/models", RouteKind::kApi, Models},
     Route{"POST", "/v1/chat/completions", RouteKind::kApi, Generate<ReadChatRequest>},
     Route{"POST", "/v1/completions", RouteKind::kApi, Generate<ReadCompletionRequest>},
+    Route{"POST", "/generate", RouteKind::kApi, Generate<ReadSglangRequest>},
+    Route{"POST", "/inference/v1/generate", RouteKind::kApi, Generate<ReadVllmRequest>},
 };
 
 }  // namespace

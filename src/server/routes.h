@@ -22,9 +22,7 @@ struct Backend {
   Backend(const ServerOptions& options, std::unique_ptr<Engine> loaded,
           std::optional<ChatTemplate> chat_template)
       : engine(std::move(loaded)),
-        model(options.served_model_name.empty() ? engine->info().options.model.string()
-                                                : options.served_model_name,
-              engine->info(), std::move(chat_template), options.logprobs_mode),
+        model(options, engine->info(), std::move(chat_template)),
         metrics(model.name()),
         generator(*engine, model.vocabulary(), metrics, options.replay,
                   MakeTraceWriter(options.replay, engine->info())) {}

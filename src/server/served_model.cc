@@ -29,12 +29,22 @@ void LogDefaults(const SamplingParams& defaults) {
 
 }  // namespace
 
-ServedModel::ServedModel(std::string name, const EngineInfo& info,
-                         std::optional<ChatTemplate> chat_template, LogprobMode logprobs_mode)
-    : name_(std::move(name)),
+RoutingShape RoutingShapeOf(const EngineInfo& info) {
+  return {.layers = info.shape.layers,
+          .moe_layers = info.moe_layers,
+          .experts = info.shape.experts,
+          .shared_experts = info.shared_experts,
+          .top_k = info.shape.top_k,
+          .max_model_len = info.max_model_len};
+}
+
+ServedModel::ServedModel(ServerOptions options, const EngineInfo& info,
+                         std::optional<ChatTemplate> chat_template)
+    : options_(std::move(options)),
       info_(info),
       chat_template_(std::move(chat_template)),
-      logprobs_mode_(logprobs_mode) {
+      routing_shape_(RoutingShapeOf(info)) {
+  if (name().empty()) options_.served_model_name = info.options.model.string();
   for (TokenId token = 0; token < vocabulary().size(); ++token) {
     longest_token_ = std::max(longest_token_, vocabulary().Bytes(token).size());
   }

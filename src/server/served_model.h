@@ -7,21 +7,25 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/server.h"
 #include "text/chat_template.h"
 #include "text/vocabulary.h"
 
 namespace waybill {
 
-// What the dialects know of the model. Immutable.
+RoutingShape RoutingShapeOf(const EngineInfo& info);
+
+// What the dialects know of the model, and of how it is served. Immutable.
 class ServedModel {
  public:
   // Logs the sampling defaults that the checkpoint sets. `info` must outlive it.
-  ServedModel(std::string name, const EngineInfo& info, std::optional<ChatTemplate> chat_template,
-              LogprobMode logprobs_mode);
+  ServedModel(ServerOptions options, const EngineInfo& info,
+              std::optional<ChatTemplate> chat_template);
 
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return options_.served_model_name; }
+  const ServerOptions& options() const { return options_; }
   const EngineInfo& info() const { return info_; }
-  LogprobMode logprobs_mode() const { return logprobs_mode_; }
+  const RoutingShape& routing_shape() const { return routing_shape_; }
   // Empty for a model without a tokenizer, whose text is therefore empty too.
   const Vocabulary& vocabulary() const;
 
@@ -33,10 +37,10 @@ class ServedModel {
                               bool add_special_tokens) const;
 
  private:
-  std::string name_;
+  ServerOptions options_;
   const EngineInfo& info_;
   std::optional<ChatTemplate> chat_template_;
-  LogprobMode logprobs_mode_;
+  RoutingShape routing_shape_;
   Vocabulary no_vocabulary_;
   size_t longest_token_ = 0;
 };

@@ -17,6 +17,15 @@ namespace {
 // For clients to take their last replies.
 constexpr std::chrono::seconds kGrace(5);
 
+void CheckTraceForms(const ServerOptions& options) {
+  if (options.replay.responds() && options.return_routed_experts &&
+      options.routed_experts_format != TraceEncoding::kSglang) {
+    throw ConfigError(
+        "this --routed-experts-format and the \"response\" store of --routing-replay-config would "
+        "both fill each reply's routed_experts; leave one out");
+  }
+}
+
 // Owns the parts, and stops them in order however serving ends.
 class Server {
  public:
@@ -41,7 +50,8 @@ class Server {
   }
 
   void Load(EngineOptions engine_options) {
-    engine_options.record_routes |= options_.replay.enable_routing_replay;
+    engine_options.record_routes |=
+        options_.replay.enable_routing_replay || options_.return_routed_experts;
     // First, so that a bad template does not wait for the weights.
     auto chat_template = ChatTemplate::Load(engine_options.model, options_.chat_template);
     backend_ =
@@ -67,6 +77,7 @@ class Server {
 }  // namespace
 
 void Serve(const ServerOptions& options, EngineOptions engine_options) {
+  CheckTraceForms(options);
   Server server(options);
   server.Listen();
   server.Load(std::move(engine_options));

@@ -7,6 +7,7 @@
 #include "device/sampling.h"
 #include "engine/options.h"
 #include "replay/config.h"
+#include "replay/encoding.h"
 
 namespace waybill {
 
@@ -20,7 +21,12 @@ struct ServerOptions {
   std::string served_model_name;  // If empty, the model's folder.
   std::string chat_template;      // As ChatTemplate::Load() takes it.
   LogprobMode logprobs_mode = LogprobMode::kRaw;
-  ReplayConfig replay;  // Turns EngineOptions::record_routes on when it is enabled.
+  bool sampling_mask = false;  // Choices hold their kept sets, and kProcessed log-probabilities.
+
+  // Either of these two turns EngineOptions::record_routes on.
+  ReplayConfig replay;
+  bool return_routed_experts = false;
+  TraceEncoding routed_experts_format = TraceEncoding::kSglang;  // On the OpenAI routes.
 };
 
 // Binds the ports, logs "listening on http://HOST:PORT", loads the model while requests wait, and

@@ -123,7 +123,7 @@ TEST(CommandLineTest, RefusalsNameTheFlag) {
                            "--enable-sleep-mode",
                            "--reasoning-parser qwen3",
                            "--load-choices other",
-                           "--enable-return-routed-experts",
+                           "--routed-experts-format npy",
                            "--graph-optimization-config []",
                            "--model other",
                            "--routing-replay-config {"}) {

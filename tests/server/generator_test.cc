@@ -43,13 +43,12 @@ TEST(GeneratorTest, AStalledStoreHoldsBackRepliesAndAdmissionButNotSteps) {
   const auto engine = MakeEngine(
       {.model = "models/sums", .device = DeviceChoice::kCpu, .threads = 1, .record_routes = true});
   const EngineInfo& info = engine->info();
-  const ServedModel model("sums", info, std::nullopt, LogprobMode::kRaw);
+  const ServedModel model({}, info, std::nullopt);
   Metrics metrics("sums");
   UnknownFields unknown;
   auto owned_store = std::make_unique<StalledStore>();
   StalledStore& store = *owned_store;
-  const RoutingShape shape{
-      .moe_layers = info.moe_layers, .experts = info.shape.experts, .top_k = info.shape.top_k};
+  const RoutingShape& shape = model.routing_shape();
   Generator generator(*engine, model.vocabulary(), metrics, {},
                       std::make_unique<TraceWriter>(std::move(owned_store), ReplayConfig(), shape,
                                                     TraceWriterOptions{.max_queued_bytes = 1}));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <iterator>
+#include <string_view>
+#include <unordered_map>
 #include <utility>
 
 namespace waybill {
@@ -16,19 +18,22 @@ double Seconds(Generation::Clock::duration duration) {
 Generation::Generation(const Services& services, Job job, std::shared_ptr<Responder> responder,
                        Clock::time_point arrival)
     : services_(services),
-      job_(std::move(job)),
+      stream_(job.stream),
       arrival_(arrival),
-      sender_(std::move(responder), std::move(job_.format), job_.settings.stream,
-              job_.prompts.size() * job_.settings.n) {
-  job_.settings.trace = services_.trace_writer != nullptr;
-  StopConditions& stop = job_.settings.stop;
-  std::sort(stop.strings.begin(), stop.strings.end());
-  for (std::vector<TokenId>& prompt : job_.prompts) {
-    for (int i = 0; i < job_.settings.n; ++i) {
-      results_.choices.push_back({.prompt = static_cast<int>(results_.prompts.size())});
-      choices_.push_back({.text = ChoiceText(services_.vocabulary, stop, job_.text)});
+      sender_(std::move(responder), std::move(job.format), job.stream, job.batch.choices()) {
+  for (JobItem& item : job.batch.items()) results_.prompts.push_back({.item = std::move(item)});
+  std::unordered_map<std::string_view, int> choices_by_name;
+  for (int prompt = 0; prompt < std::ssize(results_.prompts); ++prompt) {
+    JobItem& item = results_.prompts[prompt].item;
+    StopConditions& stop = item.request.stop;
+    std::sort(stop.strings.begin(), stop.strings.end());
+    first_choices_.push_back(static_cast<int>(choices_.size()));
+    int& rollout_choice = choices_by_name[item.rollout.id];
+    for (int i = 0; i < item.request.n; ++i) {
+      results_.choices.push_back({.prompt = prompt});
+      choices_.push_back({.text = ChoiceText(services_.vocabulary, stop, item.text),
+                          .rollout_choice = rollout_choice++});
     }
-    results_.prompts.push_back({.tokens = std::move(prompt)});
   }
 }
 
@@ -43,10 +48,10 @@ void Generation::Raise(bool Inbox::* flag) {
 }
 
 // Runs on the step thread.
-void Generation::Deliver(int prompt, Update update) {
-  const bool urgent = job_.settings.stream || update.finish;
+void Generation::Deliver(Update update) {
+  const bool urgent = stream_ || update.finish;
   const std::lock_guard lock(mutex_);
-  inbox_.arrivals.push_back({prompt, std::move(update), Clock::now()});
+  inbox_.arrivals.push_back({std::move(update), Clock::now()});
   if (urgent) WakeLocked();
 }
 
@@ -85,20 +90,21 @@ void Generation::Process(Inbox inbox) {
     if (outcome.error) Fail({500, "the routing trace was not stored: " + *outcome.error});
     Conclude(outcome.choice, std::move(outcome.finish));
   }
-  Guard([this] { admitted_&& awaited_ == 0 ? sender_.Finish(results_) : SendNews(); });
+  Guard([this] { (admitted_ && awaited_ == 0) ? sender_.Finish(results_) : SendNews(); });
 }
 
 void Generation::Submit() {
   admitted_ = true;
   if (sender_.ended()) return;
-  requests_.reserve(results_.prompts.size());
-  for (int prompt = 0; prompt < std::ssize(results_.prompts); ++prompt) {
-    Request request = job_.settings;
-    request.prompt = results_.prompts[prompt].tokens;
-    requests_.push_back(services_.engine.Submit(
-        std::move(request), [this, prompt](Update update) { Deliver(prompt, std::move(update)); }));
-    awaited_ += job_.settings.n;
+  std::vector<Request> requests;
+  for (const PromptResult& prompt : results_.prompts) {
+    Request& request = requests.emplace_back(prompt.item.request);
+    request.trace |= services_.trace_writer != nullptr;
+    request.stream = stream_;
   }
+  requests_ = services_.engine.SubmitAll(std::move(requests),
+                                         [this](Update update) { Deliver(std::move(update)); });
+  awaited_ += static_cast<int>(choices_.size());
 }
 
 void Generation::Absorb(Arrival& arrival) {
@@ -109,19 +115,21 @@ void Generation::Absorb(Arrival& arrival) {
   }
   if (sender_.ended()) return;
 
-  PromptResult& prompt = results_.prompts[arrival.prompt];
+  const size_t prompt_index = update.request - requests_.front();
+  PromptResult& prompt = results_.prompts[prompt_index];
   if (!update.prompt_scores.empty()) prompt.scores = std::move(update.prompt_scores);
   if (update.choice == 0) prompt.cached_tokens = update.cached_tokens;
 
-  const int index = arrival.prompt * job_.settings.n + update.choice;
+  const int index = first_choices_[prompt_index] + update.choice;
   ChoiceResult& choice = results_.choices[index];
   choice.text += choices_[index].text.Push(update.tokens, update.finish);
   std::move(update.tokens.begin(), update.tokens.end(), std::back_inserter(choice.tokens));
+  if (prompt.item.request.trace) choice.trace = update.trace;
   Observe(index, arrival);
 
   if (!update.finish) {
     sender_.MarkChanged(index);
-  } else if (update.trace) {
+  } else if (update.trace && services_.trace_writer) {
     Store(index, std::move(*update.trace), std::move(*update.finish));
   } else {
     Conclude(index, std::move(*update.finish));
@@ -142,11 +150,11 @@ void Generation::Observe(int index, const Arrival& arrival) {
 
 void Generation::Store(int index, Trace trace, Finish finish) {
   const ChoiceResult& choice = results_.choices[index];
-  const std::vector<TokenId>& prompt = results_.prompts[choice.prompt].tokens;
-  Rollout rollout{.id = job_.rollout_id,
-                  .choice = index,
-                  .tokens = prompt,
-                  .prompt_tokens = static_cast<int>(prompt.size()),
+  const PromptResult& prompt = results_.PromptOf(index);
+  Rollout rollout{.id = prompt.item.rollout.id,
+                  .choice = choices_[index].rollout_choice,
+                  .tokens = prompt.tokens(),
+                  .prompt_tokens = static_cast<int>(prompt.tokens().size()),
                   .trace = std::move(trace)};
   for (const ScoredToken& scored : choice.tokens) rollout.tokens.push_back(scored.token);
   services_.trace_writer->Submit(std::move(rollout), [this, index, finish = std::move(finish)](
@@ -186,7 +194,8 @@ void Generation::Fail(const Failure& failure) {
 }
 
 void Generation::AbortRequests() {
-  for (const RequestId request : std::exchange(requests_, {})) services_.engine.Abort(request);
+  if (requests_.empty() || std::exchange(aborted_, true)) return;
+  for (const RequestId request : requests_) services_.engine.Abort(request);
 }
 
 void Generation::Guard(const std::function<void()>& action) {

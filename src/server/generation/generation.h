@@ -49,7 +49,6 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
  private:
   struct Arrival {
-    int prompt = 0;
     Update update;
     Clock::time_point time;
   };
@@ -70,11 +69,12 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   struct Choice {
     ChoiceText text;
+    int rollout_choice = 0;  // Its number among the choices that share its rollout's name.
     std::optional<Clock::time_point> first_token;
   };
 
   void Raise(bool Inbox::* flag);
-  void Deliver(int prompt, Update update);
+  void Deliver(Update update);
   void OnWritten();
   void WakeLocked();
 
@@ -92,7 +92,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void Guard(const std::function<void()>& action);
 
   const Services& services_;
-  Job job_;
+  const bool stream_;
   const Clock::time_point arrival_;
 
   std::mutex mutex_;
@@ -106,7 +106,9 @@ class Generation : public std::enable_shared_from_this<Generation> {
   Results results_;
   std::vector<Choice> choices_;
   ReplySender sender_;
-  std::vector<RequestId> requests_;
+  std::vector<int> first_choices_;   // Of each prompt.
+  std::vector<RequestId> requests_;  // Of each prompt, and consecutive.
+  bool aborted_ = false;
   bool admitted_ = false;
   int awaited_ = 0;  // Last updates from the engine, and outcomes from the writer.
 };

@@ -1,6 +1,7 @@
 // What every dialect translates a request into, and what it makes its reply from.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,8 +13,32 @@
 
 namespace waybill {
 
+struct TextOptions {
+  bool continues_prompt = false;  // As DecodeOptions::continues_text.
+  bool include_stop = false;      // Keeps the stop string or stop token in the text.
+};
+
+struct RolloutName {
+  std::string id;
+  std::string field;  // Where the id came from.
+};
+
+// One prompt of a batch, and all that is asked of it.
+struct JobItem {
+  std::string id;  // By which the client knows it. Items may share one.
+  // Its `trace` says whether the reply holds traces. Storing them is the generator's business.
+  Request request;
+  int trace_start = 0;    // The first row that the reply holds.
+  bool logprobs = false;  // Whether the reply holds those of the new tokens.
+  TextOptions text;
+  // Names the stored traces. Choices that share a name are numbered in their order.
+  RolloutName rollout;
+};
+
 struct PromptResult {
-  std::vector<TokenId> tokens;
+  const std::vector<TokenId>& tokens() const { return item.request.prompt; }
+
+  JobItem item;
   std::vector<ScoredToken> scores;  // As Update::prompt_scores.
   int cached_tokens = 0;
 };
@@ -23,10 +48,14 @@ struct ChoiceResult {
   std::vector<ScoredToken> tokens;
   std::string text;              // Only grows: what may become a stop string is not in it yet.
   std::optional<Finish> finish;  // Set once its trace is stored. Never kError.
+  // By the time of `finish`, if the item asks for it and its whole prompt was run.
+  std::optional<Trace> trace;
 };
 
-// Everything so far. Choice c of prompt p has the index p * n + c.
+// Everything so far. The choices of one prompt are adjacent, and follow the prompts' order.
 struct Results {
+  const PromptResult& PromptOf(int choice) const { return prompts[choices[choice].prompt]; }
+
   std::vector<PromptResult> prompts;
   std::vector<ChoiceResult> choices;
 };
@@ -39,7 +68,8 @@ struct ChoiceNews {
   std::string_view text;
 };
 
-// A dialect's reply to one request, as JSON. Calls come one at a time.
+// A dialect's reply to one request, as JSON. Calls come one at a time, and one that throws fails
+// the request.
 class ReplyFormat {
  public:
   virtual ~ReplyFormat() = default;
@@ -53,17 +83,25 @@ class ReplyFormat {
   virtual std::vector<std::string> ClosingEvents(const Results& results) = 0;
 };
 
-struct TextOptions {
-  bool continues_prompt = false;  // As DecodeOptions::continues_text.
-  bool include_stop = false;      // Keeps the stop string or stop token in the text.
+// A request's prompts. A batch multiplies what a small body asks for, so its size is bounded.
+class Batch {
+ public:
+  // Throws RequestError if the item makes the batch too large.
+  void Add(JobItem item);
+
+  std::span<JobItem> items() { return items_; }
+  size_t choices() const { return choices_; }
+
+ private:
+  std::vector<JobItem> items_;
+  size_t choices_ = 0;
+  size_t settings_bytes_ = 0;
+  size_t prompt_trace_rows_ = 0;
 };
 
 struct Job {
-  std::vector<std::vector<TokenId>> prompts;
-  Request settings;  // For each of the prompts. Its own is empty.
-  TextOptions text;
-  std::string rollout_id;     // Under which the traces are stored.
-  std::string rollout_field;  // Where that id came from.
+  Batch batch;  // Of at least one item.
+  bool stream = false;
   std::unique_ptr<ReplyFormat> format;
 };
 

@@ -154,6 +154,8 @@ JsonField JsonObject::operator[](std::string_view key) {
   return Member(field_, key, kAbsent);
 }
 
+bool JsonObject::Has(std::string_view key) const { return field_.json().contains(key); }
+
 std::vector<JsonField> JsonObject::Unread(size_t max_count) const {
   std::vector<JsonField> unread;
   for (size_t i = 0; i < read_.size() && unread.size() < max_count; ++i) {

@@ -59,6 +59,8 @@ class JsonObject {
   explicit JsonObject(JsonField field);
 
   JsonField operator[](std::string_view key);
+  // Whether the key is there, even with the value null.
+  bool Has(std::string_view key) const;
 
   // The members that are present and were not asked for, as far as `max_count`.
   std::vector<JsonField> Unread(size_t max_count) const;

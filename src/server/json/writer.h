@@ -27,6 +27,8 @@ class JsonWriter {
   // Bytes that are not UTF-8 become U+FFFD.
   JsonWriter& String(std::string_view bytes);
   JsonWriter& Tokens(std::span<const TokenId> tokens);
+  // Requires one whole JSON value.
+  JsonWriter& Raw(std::string_view value) { return Value(value); }
 
   std::string Take() { return std::move(text_); }
 

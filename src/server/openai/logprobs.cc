@@ -4,12 +4,11 @@
 #include <unordered_set>
 #include <vector>
 
+#include "server/reply_fields.h"
 #include "text/utf8.h"
 
 namespace waybill {
 namespace {
-
-double Floored(float logprob) { return std::max(-9999.0f, logprob); }
 
 std::span<const TokenLogprob> Tops(const ScoredToken& scored, int count) {
   return std::span(scored.tops).first(std::min<size_t>(count, scored.tops.size()));
@@ -26,10 +25,11 @@ struct Position {
 
 std::vector<Position> PositionsOf(const PromptResult& prompt) {
   std::vector<Position> positions;
-  positions.reserve(prompt.tokens.size());
-  const size_t unscored = prompt.tokens.size() - prompt.scores.size();
-  for (size_t i = 0; i < prompt.tokens.size(); ++i) {
-    positions.push_back({prompt.tokens[i], i < unscored ? nullptr : &prompt.scores[i - unscored]});
+  positions.reserve(prompt.tokens().size());
+  const size_t unscored = prompt.tokens().size() - prompt.scores.size();
+  for (size_t i = 0; i < prompt.tokens().size(); ++i) {
+    positions.push_back(
+        {prompt.tokens()[i], i < unscored ? nullptr : &prompt.scores[i - unscored]});
   }
   return positions;
 }
@@ -100,6 +100,7 @@ std::string LogprobWriter::Name(TokenId token) const {
 
 void LogprobWriter::WriteChatFields(JsonWriter& json, TokenLogprob entry) const {
   json.Key("token").String(Name(entry.token)).Key("logprob").Number(Floored(entry.logprob));
+  if (as_ids_) json.Key("token_id").Int(entry.token);
   json.Key("bytes").BeginList();
   for (const char byte : vocabulary_.Bytes(entry.token)) json.Int(static_cast<uint8_t>(byte));
   json.EndList();

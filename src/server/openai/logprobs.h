@@ -10,14 +10,14 @@
 
 namespace waybill {
 
-// The three forms of log-probabilities. JSON has no infinity, so -9999 is the lowest value.
+// The three forms of log-probabilities.
 class LogprobWriter {
  public:
   // With `as_ids`, or an empty vocabulary, a token reads "token_id:<id>".
   LogprobWriter(const Vocabulary& vocabulary, bool as_ids)
       : vocabulary_(vocabulary), as_ids_(as_ids || vocabulary.size() == 0) {}
 
-  // {"content": [{"token", "logprob", "bytes", "top_logprobs"}]}
+  // {"content": [{"token", "logprob", "bytes", "top_logprobs"}]}, and "token_id" with `as_ids`.
   void WriteChat(JsonWriter& json, std::span<const ScoredToken> tokens) const;
 
   // {"tokens", "token_logprobs", "top_logprobs", "text_offset"}, of the prompt `echoed`, if any,

@@ -6,41 +6,11 @@
 
 #include "server/json/writer.h"
 #include "server/openai/logprobs.h"
+#include "server/reply_fields.h"
+#include "server/sglang/meta_info.h"
 
 namespace waybill {
 namespace {
-
-void WriteFinishReason(JsonWriter& json, const std::optional<Finish>& finish) {
-  json.Key("finish_reason");
-  if (!finish) {
-    json.Null();
-  } else if (finish->reason == FinishReason::kLength) {
-    json.String("length");
-  } else {
-    json.String(finish->reason == FinishReason::kAbort ? "abort" : "stop");
-  }
-}
-
-void WriteUsage(JsonWriter& json, const Results& results) {
-  int64_t prompt = 0;
-  int64_t cached = 0;
-  int64_t completion = 0;
-  for (const PromptResult& result : results.prompts) {
-    prompt += std::ssize(result.tokens);
-    cached += result.cached_tokens;
-  }
-  for (const ChoiceResult& result : results.choices) completion += std::ssize(result.tokens);
-  json.Key("usage").BeginObject().Key("prompt_tokens").Int(prompt);
-  json.Key("completion_tokens").Int(completion).Key("total_tokens").Int(prompt + completion);
-  json.Key("prompt_tokens_details").BeginObject().Key("cached_tokens").Int(cached).EndObject();
-  json.EndObject();
-}
-
-void WriteIds(JsonWriter& json, std::string_view key, std::span<const ScoredToken> tokens) {
-  json.Key(key).BeginList();
-  for (const ScoredToken& scored : tokens) json.Int(scored.token);
-  json.EndList();
-}
 
 // The envelope that both routes share. A whole reply is the news of every choice from its start.
 class OpenAiFormat : public ReplyFormat {
@@ -51,19 +21,20 @@ class OpenAiFormat : public ReplyFormat {
         model_(model) {}
 
   std::string Whole(const Results& results) override {
-    JsonWriter json = Begin(/*streamed=*/false);
+    JsonWriter json = Begin(results, /*streamed=*/false);
     for (int index = 0; const ChoiceResult& choice : results.choices) {
       WriteChoice(json, results, {.index = index++, .tokens = choice.tokens, .text = choice.text},
                   /*streamed=*/false);
     }
     json.EndList();
     WriteTopLevel(json, results);
+    WriteTopLevelTrace(json, results);
     WriteUsage(json, results);
     return json.EndObject().Take();
   }
 
   std::string Event(const Results& results, const ChoiceNews& news) override {
-    JsonWriter json = Begin(/*streamed=*/true);
+    JsonWriter json = Begin(results, /*streamed=*/true);
     WriteChoice(json, results, news, /*streamed=*/true);
     json.EndList();
     if (!std::exchange(begun_, true)) WriteTopLevel(json, results);
@@ -71,10 +42,18 @@ class OpenAiFormat : public ReplyFormat {
   }
 
   std::vector<std::string> ClosingEvents(const Results& results) override {
-    if (!options_.stream_usage) return {};
-    JsonWriter json = Begin(/*streamed=*/true);
-    WriteUsage(json.EndList(), results);
-    return {json.EndObject().Take()};
+    std::vector<std::string> events;
+    if (options_.trace == TraceEncoding::kSglang && results.choices.front().trace) {
+      JsonWriter json = Begin(results, /*streamed=*/true);
+      WriteTopLevelTrace(json.EndList(), results);
+      events.push_back(json.EndObject().Take());
+    }
+    if (options_.stream_usage) {
+      JsonWriter json = Begin(results, /*streamed=*/true);
+      WriteUsage(json.EndList(), results);
+      events.push_back(json.EndObject().Take());
+    }
+    return events;
   }
 
  protected:
@@ -85,7 +64,7 @@ class OpenAiFormat : public ReplyFormat {
   void WriteBothIdLists(JsonWriter& json, const PromptResult& prompt,
                         const ChoiceNews& news) const {
     if (!options_.token_ids) return;
-    if (news.first) json.Key("prompt_token_ids").Tokens(prompt.tokens);
+    if (news.first) json.Key("prompt_token_ids").Tokens(prompt.tokens());
     WriteIds(json, "completion_token_ids", news.tokens);
   }
 
@@ -102,9 +81,10 @@ class OpenAiFormat : public ReplyFormat {
   virtual void WriteTopLevel(JsonWriter& /*json*/, const Results& /*results*/) const {}
 
   // Leaves the list of choices open.
-  JsonWriter Begin(bool streamed) const {
+  JsonWriter Begin(const Results& results, bool streamed) const {
     JsonWriter json;
-    json.BeginObject().Key("id").String(options_.id).Key("object").String(ObjectName(streamed));
+    json.BeginObject().Key("id").String(results.prompts.front().item.id);
+    json.Key("object").String(ObjectName(streamed));
     json.Key("created").Int(created_).Key("model").String(model_.name()).Key("choices").BeginList();
     return json;
   }
@@ -114,8 +94,32 @@ class OpenAiFormat : public ReplyFormat {
     json.BeginObject().Key("index").Int(news.index);
     WriteContent(json, results, news, streamed);
     if (options_.token_ids) WriteIds(json, "token_ids", news.tokens);
-    WriteFinishReason(json, results.choices[news.index].finish);
+    const Request& request = results.PromptOf(news.index).item.request;
+    if (model_.options().sampling_mask) WriteSamplingMask(json, request, news.tokens, model_);
+    const std::optional<Finish>& finish = results.choices[news.index].finish;
+    if (finish && options_.meta_info) WriteMetaInfo(json, results, news.index, model_);
+    if (finish && ChoiceHoldsTrace(results, news.index)) {
+      WriteTrace(json, results, news.index, model_, *options_.trace);
+    }
+    WriteFinishReason(json, finish);
     json.EndObject();
+  }
+
+  // SGLang and FastDeploy have a place for one trace, so only a reply with more needs another.
+  bool ChoiceHoldsTrace(const Results& results, int index) const {
+    const bool several = results.choices.size() > 1;
+    if (options_.trace == TraceEncoding::kSglang) return several && results.choices[index].trace;
+    if (options_.trace == TraceEncoding::kFastDeploy) return several;
+    return options_.trace.has_value();
+  }
+
+  void WriteTopLevelTrace(JsonWriter& json, const Results& results) const {
+    if (options_.trace == TraceEncoding::kFastDeploy) {
+      WriteTrace(json, results, 0, model_, *options_.trace);
+    } else if (options_.trace == TraceEncoding::kSglang && results.choices.front().trace) {
+      WriteTrace(json.Key("sglext").BeginObject(), results, 0, model_, *options_.trace);
+      json.EndObject();
+    }
   }
 
   const ReplyOptions options_;
@@ -149,7 +153,7 @@ class ChatFormat : public OpenAiFormat {
   }
 
   void WriteTopLevel(JsonWriter& json, const Results& results) const override {
-    if (options().token_ids) json.Key("prompt_token_ids").Tokens(results.prompts.front().tokens);
+    if (options().token_ids) json.Key("prompt_token_ids").Tokens(results.prompts.front().tokens());
     WritePromptLogprobs(json, results.prompts.front());
   }
 };

@@ -12,12 +12,13 @@ namespace waybill {
 
 // What a request asks its reply to hold.
 struct ReplyOptions {
-  std::string id;
   std::optional<int> logprobs;  // Each is a number of most likely tokens.
   std::optional<int> prompt_logprobs;
   bool token_ids = false;
   bool tokens_as_ids = false;
   bool stream_usage = false;
+  bool meta_info = false;
+  std::optional<TraceEncoding> trace;
   bool echo = false;
   std::vector<std::string> prompt_texts;  // To echo.
 };

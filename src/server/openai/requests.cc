@@ -1,13 +1,9 @@
 #include "server/openai/requests.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <random>
 #include <utility>
 
-#include "server/failure.h"
 #include "server/openai/replies.h"
 #include "server/request_fields.h"
 #include "text/tokenizer.h"
@@ -15,22 +11,7 @@
 namespace waybill {
 namespace {
 
-constexpr size_t kMaxIdBytes = 1024;
 constexpr size_t kMaxMessages = 65536;
-
-std::string RandomId(std::string_view prefix) {
-  std::random_device random;
-  return fmt::format("{}-{:08x}{:08x}{:08x}{:08x}", prefix, random(), random(), random(), random());
-}
-
-void CheckModelName(const JsonField& field, const ServedModel& model) {
-  const std::string_view name = field.String().value_or("");
-  if (name.empty() || name == model.name() || name == "default" || name == "unknown") return;
-  throw NotFoundError(
-      field.name(), fmt::format("model is \"{:.200}\", but this server has only {:?}; ask for that "
-                                "or for \"default\"",
-                                name, model.name()));
-}
 
 // `logprobs` is a switch beside `top_logprobs`, or the count itself.
 std::optional<int> ReadTopCount(JsonObject& fields, int max) {
@@ -49,47 +30,62 @@ LogprobMode ReadLogprobMode(JsonObject& fields, LogprobMode mode) {
   return tempered && mode == LogprobMode::kRaw ? LogprobMode::kTempered : mode;
 }
 
-ReplyOptions ReadReplyOptions(JsonObject& fields, const ServedModel& model,
-                              std::string_view id_prefix) {
+// The form of the reply's traces, if it holds any. Those that come unasked skip streams, as their
+// own servers do.
+std::optional<TraceEncoding> ReadTraceEncoding(JsonObject& fields, const ServedModel& model,
+                                               bool is_chat) {
+  const ServerOptions& server = model.options();
+  const TraceEncoding format = server.routed_experts_format;
+  if (AsksForTrace(fields, model)) return format;
+  if (fields["stream"].Bool().value_or(false)) return std::nullopt;
+  if (server.replay.responds()) return TraceEncoding::kFastDeploy;
+  const bool unasked =
+      format == TraceEncoding::kVllm || (format == TraceEncoding::kPrimeRl && !is_chat);
+  return server.return_routed_experts && unasked ? std::optional(format) : std::nullopt;
+}
+
+ReplyOptions ReadReplyOptions(JsonObject& fields, const ServedModel& model, bool is_chat) {
   const int max_logprobs = model.info().options.max_logprobs;
-  const std::string_view id = fields["request_id"].String(kMaxIdBytes).value_or("");
   return {
-      .id = id.empty() ? RandomId(id_prefix) : std::string(id),
       .logprobs = ReadTopCount(fields, max_logprobs),
       .prompt_logprobs = fields["prompt_logprobs"].Int(0, max_logprobs),
       .token_ids = fields["return_token_ids"].Bool().value_or(false),
       .tokens_as_ids = fields["return_tokens_as_token_ids"].Bool().value_or(false),
       .stream_usage = JsonObject(fields["stream_options"])["include_usage"].Bool().value_or(false),
+      .meta_info = fields["return_meta_info"].Bool().value_or(false),
+      .trace = ReadTraceEncoding(fields, model, is_chat),
       .echo = fields["echo"].Bool().value_or(false)};
 }
 
-LogprobOptions LogprobsFor(const ReplyOptions& reply, LogprobMode mode) {
-  LogprobOptions options{.mode = mode, .top = reply.logprobs.value_or(0)};
+// A client that asks for SGLang's meta_info trains on SGLang's log-probabilities.
+LogprobOptions ReadLogprobs(JsonObject& fields, const ServedModel& model,
+                            const ReplyOptions& reply) {
+  const bool sglang = reply.meta_info && !model.options().sampling_mask;
+  LogprobOptions options = sglang ? ReadSglangLogprobs(fields) : LogprobsByFlags(model);
+  options.mode = ReadLogprobMode(fields, options.mode);
+  options.top = reply.logprobs.value_or(0);
   if (reply.prompt_logprobs || (reply.echo && reply.logprobs)) options.prompt_start = 0;
   options.prompt_top = std::max(reply.prompt_logprobs.value_or(0), reply.echo ? options.top : 0);
   return options;
 }
 
-// All but the prompts and the format.
-Job ReadSettings(JsonObject& fields, const ServedModel& model, const ReplyOptions& reply) {
+// All but the prompt.
+JobItem ReadItem(JsonObject& fields, const ServedModel& model, const ReplyOptions& reply,
+                 std::string_view id_prefix) {
   CheckModelName(fields["model"], model);
   RefuseUnsupported(fields);
-  const int vocabulary = model.info().shape.vocabulary;
-  const std::string_view user = fields["user"].String().value_or("");
-  Job job{
-      .settings = {.n = fields["n"].Int(1, kMaxChoices).value_or(1),
-                   .sampling = ReadSampling(fields, model.info().sampling_defaults, vocabulary),
-                   .stop = ReadStopConditions(fields, vocabulary),
-                   .logprobs = LogprobsFor(reply, ReadLogprobMode(fields, model.logprobs_mode())),
-                   .cache_salt =
-                       std::string(fields["cache_salt"].String(kMaxCacheSaltBytes).value_or("")),
-                   .stream = fields["stream"].Bool().value_or(false)},
-      .text = {.include_stop = ReadIncludeStop(fields)},
-      .rollout_id = user.empty() ? reply.id : std::string(user),
-      .rollout_field = user.empty() && !fields["request_id"].IsBlank() ? "request_id" : "user"};
-  if (const auto limit = fields["max_completion_tokens"].Int(0))
-    job.settings.stop.max_tokens = limit;
-  return job;
+  SettingNames names;
+  if (fields["max_completion_tokens"].present()) {
+    fields[names.max_tokens].Int(0);
+    names.max_tokens = "max_completion_tokens";
+  }
+  JobItem item = ReadSettings(fields, model.info().sampling_defaults, model, names);
+  ReadNames(fields["request_id"], fields["user"], id_prefix, item);
+  item.logprobs = reply.logprobs.has_value();
+  item.request.logprobs = ReadLogprobs(fields, model, reply);
+  item.request.cache_salt = ReadCacheSalt(fields["cache_salt"]);
+  item.request.trace = reply.trace.has_value();
+  return item;
 }
 
 // The ids that take the place of a prompt, under either name. Blank if there are none.
@@ -100,16 +96,8 @@ JsonField PromptIds(JsonObject& fields) {
 }
 
 // Appends the output of an earlier request, which this one resumes.
-std::vector<TokenId> FinishPrompt(std::vector<TokenId> prompt, const JsonField& source,
-                                  const std::vector<TokenId>& resumed, const ServedModel& model) {
-  prompt.insert(prompt.end(), resumed.begin(), resumed.end());
-  if (prompt.empty()) source.Refuse("a prompt must have at least one token");
-  if (std::ssize(prompt) > model.info().max_model_len) {
-    throw RequestError(source.name(),
-                       fmt::format("{} has {} tokens, but the context length is {}; shorten it, or "
-                                   "raise --max-model-len",
-                                   source.name(), prompt.size(), model.info().max_model_len));
-  }
+std::vector<TokenId> Resumed(std::vector<TokenId> prompt, const std::vector<TokenId>& output) {
+  prompt.insert(prompt.end(), output.begin(), output.end());
   return prompt;
 }
 
@@ -175,18 +163,20 @@ std::string Spell(const std::vector<TokenId>& tokens, const ServedModel& model) 
 Job ReadChatRequest(std::string_view body, const ServedModel& model, UnknownFields& unknown) {
   const Json json = ParseBody(body);
   JsonObject fields({json, ""});
-  ReplyOptions reply = ReadReplyOptions(fields, model, "chatcmpl");
+  ReplyOptions reply = ReadReplyOptions(fields, model, /*is_chat=*/true);
   if (reply.echo) fields["echo"].Refuse("a chat cannot be echoed; use /v1/completions");
   CheckToolChoice(fields["tool_choice"]);
-  Job job = ReadSettings(fields, model, reply);
+  JobItem item = ReadItem(fields, model, reply, "chatcmpl");
 
   const int vocabulary = model.info().shape.vocabulary;
   const Chat chat = ReadChat(fields);
   const JsonField ids = PromptIds(fields);
-  job.prompts.push_back(FinishPrompt(ids.IsBlank() ? Render(chat, model) : ids.Tokens(vocabulary),
-                                     ids.IsBlank() ? chat.messages : ids,
-                                     fields["completion_token_ids"].Tokens(vocabulary), model));
-  job.format = MakeChatFormat(model, std::move(reply));
+  SetPrompt(Resumed(ids.IsBlank() ? Render(chat, model) : ids.Tokens(vocabulary),
+                    fields["completion_token_ids"].Tokens(vocabulary)),
+            ids.IsBlank() ? chat.messages : ids, TraceStartField(fields), model, item);
+  Job job{.stream = fields["stream"].Bool().value_or(false),
+          .format = MakeChatFormat(model, std::move(reply))};
+  job.batch.Add(std::move(item));
   unknown.Log(fields);
   return job;
 }
@@ -194,9 +184,9 @@ Job ReadChatRequest(std::string_view body, const ServedModel& model, UnknownFiel
 Job ReadCompletionRequest(std::string_view body, const ServedModel& model, UnknownFields& unknown) {
   const Json json = ParseBody(body);
   JsonObject fields({json, ""});
-  ReplyOptions reply = ReadReplyOptions(fields, model, "cmpl");
-  Job job = ReadSettings(fields, model, reply);
-  job.text.continues_prompt = true;
+  ReplyOptions reply = ReadReplyOptions(fields, model, /*is_chat=*/false);
+  JobItem settings = ReadItem(fields, model, reply, "cmpl");
+  settings.text.continues_prompt = true;
 
   const int vocabulary = model.info().shape.vocabulary;
   const JsonField prompt = fields["prompt"];
@@ -206,16 +196,21 @@ Job ReadCompletionRequest(std::string_view body, const ServedModel& model, Unkno
   const std::vector<TokenId> resumed = resumed_ids.Tokens(vocabulary);
   if (source.IsBatch() && !resumed.empty()) resumed_ids.Refuse("a batch cannot be resumed");
   const bool add_special_tokens = fields["add_special_tokens"].Bool().value_or(true);
-  for (const JsonField& item : source.IsBatch() ? source.Items(kMaxBatch) : std::vector{source}) {
-    if (!item.IsString() && !item.IsList()) item.Refuse("must be text or a list of token ids");
-    job.prompts.push_back(
-        FinishPrompt(item.IsString() ? model.Encode(item.name(), *item.String(), add_special_tokens)
-                                     : item.Tokens(vocabulary),
-                     item, resumed, model));
-    if (!reply.echo) continue;
-    reply.prompt_texts.push_back(item.IsString() && resumed.empty()
-                                     ? std::string(*item.String())
-                                     : Spell(job.prompts.back(), model));
+  const JsonField trace_start = TraceStartField(fields);
+  Job job{.stream = fields["stream"].Bool().value_or(false)};
+  for (const JsonField& one : source.IsBatch() ? source.Items(kMaxBatch) : std::vector{source}) {
+    if (!one.IsString() && !one.IsList()) one.Refuse("must be text or a list of token ids");
+    JobItem item = settings;
+    SetPrompt(Resumed(one.IsString() ? model.Encode(one.name(), *one.String(), add_special_tokens)
+                                     : one.Tokens(vocabulary),
+                      resumed),
+              one, trace_start, model, item);
+    if (reply.echo) {
+      reply.prompt_texts.push_back(one.IsString() && resumed.empty()
+                                       ? std::string(*one.String())
+                                       : Spell(item.request.prompt, model));
+    }
+    job.batch.Add(std::move(item));
   }
   job.format = MakeCompletionFormat(model, std::move(reply));
   unknown.Log(fields);
