@@ -127,7 +127,7 @@ class Progress {
   Clock::time_point logged_ = Clock::now();
 };
 
-void Transfer(std::span<const Source> sources, std::span<const Slot> slots, Device& device) {
+void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Device& device) {
   size_t largest = 0;
   size_t total = 0;
   for (const Source& source : sources) {
@@ -162,7 +162,7 @@ void LoadWeights(const fs::path& folder, const WeightTable& table, Device& devic
   const std::vector<Source> sources = TakeSources(table, stored);
   CheckComplete(folder, table, stored, sources);
   WarnOfUnused(table, stored);
-  Transfer(sources, table.slots, device);
+  CopyAll(sources, table.slots, device);
 }
 
 }  // namespace waybill
