@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -24,6 +25,7 @@ class CpuExecutor final : public Executor, private Operations {
   StepResult Run(const Step& step) override;
   std::vector<float> ReadLogits() override;
   std::vector<float> ReadResidual() override;
+  std::vector<float> ReadDraftLogits() override;
 
  private:
   // A matrix that is about to read rows, and where they go.
@@ -35,13 +37,29 @@ class CpuExecutor final : public Executor, private Operations {
   void Embed(const Matrix& table) override;
   void Attend(const AttentionBlock& block) override;
   void FeedForward(const DenseBlock& block) override;
+  void Head(const HeadBlock& block) override;
+  void Sample() override;
+  void WriteCache(const AttentionBlock& block) override;
+
+  // These are in experts.cc.
   void Route(const MoeBlock& block) override;
   void RunExperts(const MoeBlock& block) override;
   void Combine(const MoeBlock& block) override;
-  void Head(const HeadBlock& block) override;
-  void Sample() override;
+  // Fills the slots, and returns them in blocks of one expert each.
+  std::span<const RowBlock> SortByExpert(const MoeBlock& block);
+  std::span<ExpertId> Routes(int row, const MoeBlock& block) const;
+
+  // These are in drafting.cc.
+  void JoinSuccessors(const JoinBlock& block) override;
+  int drafts() const override;
+  void JoinProposals(const JoinBlock& block, int draft) override;
+  void TakeAcceptedRows();
+  // Moves each row one position on, and joins its residual with token(row).
+  void Join(const JoinBlock& block, const std::function<TokenId(int)>& token);
+  void SampleDrafts();
 
   void PlaceRows();
+  void WriteTurns(int row);
   StepResult Results() const;
 
   // Quantizes the norm of the residual for each reader. `sources` picks rows, if it is not null.
@@ -50,17 +68,16 @@ class CpuExecutor final : public Executor, private Operations {
   void Quantize(const float* values, int rows, const Reader& reader);
   void Multiply(const Gemm& gemm, std::span<const RowBlock> blocks);
   void Multiply(const Gemm& gemm, int rows);
+  void RunHead(const HeadBlock& block, int rows, const int32_t* sources, float* logits);
   // Both read the dense inputs.
   void RunLinear(const Linear& linear, Finish finish, float* out);
   void RunMlp(const Mlp& mlp, Finish finish, float* out);
-  // Fills the slots, and returns them in blocks of one expert each.
-  std::span<const RowBlock> SortByExpert(const MoeBlock& block);
 
   Reader DenseReader(const Matrix& matrix) const;
+  AttentionRow Describe(int row, const AttentionBlock& block) const;
   float* Residual(int row) const;
   float* Turns(int row) const;
   float* Work(int thread) const;
-  std::span<ExpertId> Routes(int row, const MoeBlock& block) const;
   std::span<const float> Logits(int row) const;
 
   DecoderShape shape_;
@@ -72,8 +89,10 @@ class CpuExecutor final : public Executor, private Operations {
   PageLayout cache_;
   Pass pass_;
 
-  const Step* step_ = nullptr;  // Only during Run().
-  int rows_ = 0;
+  const Step* step_ = nullptr;      // Only during Run().
+  int rows_ = 0;                    // The step's or, while drafting, one for each proposal.
+  int draft_ = -1;                  // Which one is being made, if any.
+  int proposals_ = 0;               // Kept for ReadDraftLogits().
   std::vector<int32_t> draw_rows_;  // Kept for ReadLogits().
 };
 

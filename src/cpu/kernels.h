@@ -2,6 +2,7 @@
 // compiled once for each instruction set. Every set gives the same bits.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -53,6 +54,14 @@ struct RowBlock {
   int first = 0;
   int count = 0;  // At most kBlockRows.
 };
+
+// Returns the end of what it wrote.
+inline RowBlock* CutIntoBlocks(int index, int first, int count, RowBlock* blocks) {
+  for (int done = 0; done < count; done += kBlockRows) {
+    *blocks++ = {index, first + done, std::min(kBlockRows, count - done)};
+  }
+  return blocks;
+}
 
 // One row of a step, in one layer.
 struct AttentionRow {

@@ -20,7 +20,7 @@ class PageLayout {
 
   explicit PageLayout(const DecoderShape& shape, std::byte* cache = nullptr)
       : cache_(cache),
-        layers_(shape.layers),
+        layers_(shape.layers + shape.draft_layers),
         kv_heads_(shape.kv_heads),
         padded_dim_(RoundUp(shape.head_dim, kPanelWidth)) {}
 

@@ -9,6 +9,8 @@ Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int thread
   const size_t rows = limits.rows;
   const size_t moe_rows = shape.moe_layers > 0 ? rows : 0;
   const size_t slots = rows * shape.top_k;
+  const size_t proposals = limits.drafts > 0 ? limits.ranges : 0;
+  const int joined_width = (1 + shape.draft_layers) * shape.hidden;
   const int q_width = shape.heads * shape.head_dim;
   const int qkv_width = q_width + 2 * shape.kv_heads * shape.head_dim;
 
@@ -17,7 +19,7 @@ Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int thread
   residual = layout.Take<float>(rows * shape.hidden);
   blocks = layout.Take<RowBlock>(CeilDiv(std::max(rows, slots), kBlockRows) + shape.experts);
   dense_inputs =
-      layout.TakeBytes(rows * MaxRowBytes(std::max({shape.hidden, q_width, shape.dense_width})));
+      layout.TakeBytes(rows * MaxRowBytes(std::max({joined_width, q_width, shape.dense_width})));
   dense_results = layout.Take<float>(rows * std::max(qkv_width, shape.dense_width));
   attended = layout.Take<float>(rows * q_width);
 
@@ -37,14 +39,20 @@ Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int thread
   logit_rows = layout.Take<int32_t>(rows);
   logits = layout.Take<float>(Product(std::min(limits.rows, limits.draws), shape.vocabulary));
 
+  accepted_rows = layout.Take<float>(proposals * shape.hidden);
+  draft_draws = layout.Take<Draw>(proposals);
+  draft_routes = layout.Take<ExpertId>(proposals * shape.top_k);
+  draft_logits = layout.Take<float>(proposals * shape.vocabulary);
+
   routes = layout.Take<ExpertId>(slots * shape.moe_layers);
   draws = layout.Take<DrawResult>(limits.draws);
   tops = layout.Take<TokenLogprob>(limits.tops);
   probes = layout.Take<float>(limits.probes);
   kept_sets = layout.Take<uint32_t>(Product(limits.draws, KeptSetWords(shape.vocabulary)));
+  drafts = layout.Take<TokenId>(proposals * limits.drafts);
 
   work_size =
-      RoundUp(std::max<size_t>(shape.hidden, DrawWorkSize(shape.vocabulary)), kVirtualLanes);
+      RoundUp(std::max<size_t>(joined_width, DrawWorkSize(shape.vocabulary)), kVirtualLanes);
   work = layout.Take<float>(threads * work_size);
 }
 

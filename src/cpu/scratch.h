@@ -44,11 +44,17 @@ struct Scratch {
   int32_t* logit_rows;   // For each row of the step, its place among those, or -1.
   float* logits;
 
+  float* accepted_rows;  // [proposal][hidden], on their way to the start of the residual.
+  Draw* draft_draws;     // [proposal]
+  ExpertId* draft_routes;
+  float* draft_logits;
+
   ExpertId* routes;
   DrawResult* draws;
   TokenLogprob* tops;
   float* probes;
   uint32_t* kept_sets;
+  TokenId* drafts;
 
   size_t work_size;
   float* work;  // [thread][work_size]

@@ -156,12 +156,30 @@ void ReadExperts(const ConfigFile& file, const MoeSettings& moe, ModelConfig& co
       fmt::format("a token cannot choose {} of {} experts; lower it", shape.top_k, candidates));
 }
 
+// Only the tensors tell whether a checkpoint has the layer: `transformers` drops them and keeps
+// num_nextn_predict_layers.
+void AddDraft(const Family& family, ModelConfig& config) {
+  if (!family.draft) {
+    std::vector<std::string_view> drafting;
+    for (const Family& other : Families()) {
+      if (other.draft) drafting.push_back(other.model_type);
+    }
+    throw ConfigError(fmt::format(
+        "a {} model has no multi-token-prediction layer, as {} have; use the method ngram in "
+        "--speculative-config",
+        family.model_type, fmt::join(drafting, " and ")));
+  }
+  config.shape.draft_layers = 1;
+  config.draft = family.draft->config;
+}
+
 void ReadFeedForward(const ConfigFile& file, const Family& family, ModelConfig& config) {
   DecoderShape& shape = config.shape;
   config.is_moe = ReadMoeLayers(file, family.moe, shape.layers);
   shape.moe_layers = std::count(config.is_moe.begin(), config.is_moe.end(), true);
   if (shape.moe_layers > 0) ReadExperts(file, family.moe, config);
-  if (shape.moe_layers < shape.layers) {
+  if (shape.moe_layers == 0) config.draft.is_moe = false;
+  if (shape.moe_layers < shape.layers || (shape.draft_layers > 0 && !config.draft.is_moe)) {
     config.ffn_width = Read(file, {family.defaults.ffn_width, "intermediate_size"}, 1, kMaxWidth);
   }
   shape.dense_width = std::max(config.ffn_width, config.shared_width);
@@ -200,7 +218,8 @@ bool IsAbsent(const fs::path& path) {
 
 }  // namespace
 
-ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantization) {
+ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantization,
+                            bool with_draft) {
   if (IsAbsent(folder / "config.json")) {
     throw FileError(fmt::format("{} has no config.json; give the folder of a Hugging Face model",
                                 folder.string()));
@@ -222,6 +241,7 @@ ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantiza
   RopeConfig rope = ReadRopeConfig(file, family, config.shape.head_dim);
   config.shape.rope = std::move(rope.rope);
   config.context_length = rope.context_length;
+  if (with_draft) AddDraft(family, config);
   ReadFeedForward(file, family, config);
 
   std::optional<ConfigFile> generation;

@@ -20,6 +20,14 @@ struct SamplingDefaults {
   std::optional<float> repetition_penalty;
 };
 
+// The multi-token-prediction layer, if the shape has one. A state is the residual that the layer
+// takes with a token: the target's for the first draft, and its own for each further one.
+struct DraftConfig {
+  bool is_moe = false;
+  bool normed_target_state = true;  // Taken after the norm that precedes the head.
+  bool normed_own_state = true;     // Likewise.
+};
+
 // What a checkpoint's JSON files say about the model, checked, and in the same terms for every
 // family.
 struct ModelConfig {
@@ -38,10 +46,13 @@ struct ModelConfig {
   bool qkv_bias = false;
   bool out_bias = false;
   bool mlp_bias = false;
+  DraftConfig draft;
 };
 
 // Reads config.json and, if the folder has one, generation_config.json. Throws FileError.
+// `with_draft` adds the multi-token-prediction layer (shape.draft_layers), and throws ConfigError
+// if the family has none.
 ModelConfig ReadModelConfig(const std::filesystem::path& folder,
-                            const Quantization& quantization = {});
+                            const Quantization& quantization = {}, bool with_draft = false);
 
 }  // namespace waybill

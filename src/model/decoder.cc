@@ -6,6 +6,32 @@
 #include "model/loader.h"
 
 namespace waybill {
+namespace {
+
+void RunLayer(const LayerWeights& layer, Operations& operations) {
+  operations.Attend(layer.attention);
+  if (const auto* moe = std::get_if<MoeBlock>(&layer.ffn)) {
+    operations.Route(*moe);
+    operations.RunExperts(*moe);
+    operations.Combine(*moe);
+  } else {
+    operations.FeedForward(std::get<DenseBlock>(layer.ffn));
+  }
+}
+
+// Of most rows, later drafts need only K and V. The whole layer runs on one row for each proposal.
+void RunDrafts(const DraftWeights& weights, Operations& operations) {
+  operations.JoinSuccessors(weights.target_join);
+  operations.WriteCache(weights.layer.attention);
+  for (int draft = 0; draft < operations.drafts(); ++draft) {
+    operations.JoinProposals(weights.own_join, draft);
+    RunLayer(weights.layer, operations);
+    operations.Head(weights.head);
+    operations.Sample();
+  }
+}
+
+}  // namespace
 
 size_t WeightBytes(const Device& device, const ModelConfig& config) {
   ArenaLayout layout;
@@ -20,7 +46,9 @@ Decoder::Decoder(Device& device, const ModelConfig& config)
   table_ = MakeWeightTable(config, weights_);
 }
 
-void Decoder::Load(const std::filesystem::path& folder) { LoadWeights(folder, table_, device_); }
+void Decoder::Load(const std::filesystem::path& folder, const std::filesystem::path& draft_folder) {
+  LoadWeights(folder, draft_folder, table_, device_);
+}
 
 void Decoder::Randomize() {
   for (const Slot& slot : table_.slots) {
@@ -30,18 +58,10 @@ void Decoder::Randomize() {
 
 void Decoder::Forward(Operations& operations) const {
   operations.Embed(weights_.embedding);
-  for (const LayerWeights& layer : weights_.layers) {
-    operations.Attend(layer.attention);
-    if (const auto* moe = std::get_if<MoeBlock>(&layer.ffn)) {
-      operations.Route(*moe);
-      operations.RunExperts(*moe);
-      operations.Combine(*moe);
-    } else {
-      operations.FeedForward(std::get<DenseBlock>(layer.ffn));
-    }
-  }
+  for (const LayerWeights& layer : weights_.layers) RunLayer(layer, operations);
   operations.Head(weights_.head);
   operations.Sample();
+  if (weights_.draft) RunDrafts(*weights_.draft, operations);
 }
 
 }  // namespace waybill

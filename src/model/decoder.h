@@ -22,12 +22,14 @@ class Decoder {
 
   // Quantizes the folder's safetensors into place. Throws FileError: before any weight is written
   // if a file, name or shape is wrong, and part-way if a value is not finite or a file changes.
-  void Load(const std::filesystem::path& folder);
+  // A draft layer's tensors come from `draft_folder`, if one is given.
+  void Load(const std::filesystem::path& folder, const std::filesystem::path& draft_folder = {});
 
-  // For --load-format dummy: the same random weights every time, on every back end.
+  // For --load-format dummy: the same random weights every time, on every back end. The
+  // target's are the same with and without a draft layer.
   void Randomize();
 
-  // The Pass of every step.
+  // The Pass of every step. With a draft layer, each step must name its rows' successors.
   void Forward(Operations& operations) const;
 
  private:

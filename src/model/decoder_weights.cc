@@ -8,7 +8,11 @@ namespace {
 class Planner {
  public:
   Planner(const Device& device, const ModelConfig& config, ArenaLayout& layout)
-      : device_(device), config_(config), shape_(config.shape), layout_(layout) {}
+      : device_(device),
+        config_(config),
+        family_(*FindFamily(config.model_type)),
+        shape_(config.shape),
+        layout_(layout) {}
 
   DecoderWeights TakeAll() {
     const MatrixShape table = {.part_outputs = {shape_.vocabulary}, .inputs = shape_.hidden};
@@ -18,11 +22,12 @@ class Planner {
       if (config_.is_moe[layer]) {
         next.ffn = TakeMoe(moe_layer++);
       } else {
-        next.ffn = DenseBlock{TakeVector(shape_.hidden), TakeMlp(config_.ffn_width)};
+        next.ffn = TakeDense();
       }
     }
     weights.head = {TakeVector(shape_.hidden),
                     config_.tied_head ? weights.embedding : TakeMatrix(table)};
+    if (shape_.draft_layers > 0) weights.draft = TakeDraft(weights);
     return weights;
   }
 
@@ -45,6 +50,8 @@ class Planner {
             TakeLinear(MatrixRole::kLinear, {shape_.hidden}, width, config_.mlp_bias)};
   }
 
+  DenseBlock TakeDense() { return {TakeVector(shape_.hidden), TakeMlp(config_.ffn_width)}; }
+
   AttentionBlock TakeAttention(int layer) {
     const int q = shape_.heads * shape_.head_dim;
     const int kv = shape_.kv_heads * shape_.head_dim;
@@ -57,7 +64,7 @@ class Planner {
   }
 
   Router TakeRouter() {
-    const TensorName& bias = FindFamily(config_.model_type)->moe_tensors.router_bias;
+    const TensorName& bias = family_.moe_tensors.router_bias;
     Router router = config_.router;
     router.weights = TakeMatrix({MatrixRole::kRouter, 1, {shape_.experts}, shape_.hidden});
     router.bias = TakeVectorIf(!bias.published.empty(), shape_.experts);
@@ -78,8 +85,34 @@ class Planner {
             .shared = config_.shared_width > 0 ? TakeMlp(config_.shared_width) : Mlp{}};
   }
 
+  HeadBlock TakeDraftHead(HeadBlock head) {
+    if (!family_.draft->head_norm.empty()) head.norm = TakeVector(shape_.hidden);
+    if (shape_.quantization.dense == Scheme{}) return head;
+    return {head.norm,
+            TakeLinear(MatrixRole::kLinear, {shape_.vocabulary}, shape_.hidden, false).weights};
+  }
+
+  DraftWeights TakeDraft(const DecoderWeights& target) {
+    const JoinBlock join = {
+        .embedding = target.embedding,
+        .embedding_norm = TakeVector(shape_.hidden),
+        .hidden_norm = TakeVector(shape_.hidden),
+        .projection = {TakeMatrix({.part_outputs = {shape_.hidden}, .inputs = 2 * shape_.hidden})}};
+    DraftWeights draft = {join, join, {TakeAttention(shape_.layers)}, TakeDraftHead(target.head)};
+    draft.layer.attention.first_key = 1;
+    if (config_.draft.is_moe) {
+      draft.layer.ffn = TakeMoe(kUnrecorded);
+    } else {
+      draft.layer.ffn = TakeDense();
+    }
+    if (config_.draft.normed_target_state) draft.target_join.state_norm = target.head.norm;
+    if (config_.draft.normed_own_state) draft.own_join.state_norm = draft.head.norm;
+    return draft;
+  }
+
   const Device& device_;
   const ModelConfig& config_;
+  const Family& family_;
   const DecoderShape& shape_;
   ArenaLayout& layout_;
 };

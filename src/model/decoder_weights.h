@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -14,11 +15,21 @@ struct LayerWeights {
   std::variant<DenseBlock, MoeBlock> ffn;
 };
 
+struct DraftWeights {
+  JoinBlock target_join;  // Takes the target's residual.
+  JoinBlock own_join;     // Takes this layer's. The two differ only in their state_norm.
+  LayerWeights layer;
+  // Reading the head is most of a draft's cost, and its precision changes only how many drafts are
+  // accepted. So where dense layers are quantized, this is a copy of the target's in their scheme.
+  HeadBlock head;
+};
+
 // Views of one arena.
 struct DecoderWeights {
   Matrix embedding;
   std::vector<LayerWeights> layers;
   HeadBlock head;
+  std::optional<DraftWeights> draft;
 };
 
 // Takes room for every weight from `layout`. A tied head takes none.

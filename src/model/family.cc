@@ -33,6 +33,11 @@ constexpr Family kErnie45Moe = {
             .least_sum = {1e-12, "moe_norm_min"}},
     .moe_tensors = {.router_bias = {"mlp.moe_statics.e_score_correction_bias",
                                     "mlp.gate.moe_statics.e_score_correction_bias"}},
+    .draft = DraftFamily{.prefix = "model.mtp_",
+                         .embedding_norm = "emb_norm.0.weight",
+                         .hidden_norm = "hidden_norm.0.weight",
+                         .projection = "linear_proj.0.weight",
+                         .layer = "block.0."},
 };
 
 constexpr Family kGlm4Moe = {
@@ -59,6 +64,11 @@ constexpr Family kGlm4Moe = {
             .normalize = {true, "norm_topk_prob"},
             .scale = {1, "routed_scaling_factor"}},
     .moe_tensors = {.router_bias = {"mlp.gate.e_score_correction_bias"}},
+    .draft = DraftFamily{.config = {.is_moe = true},
+                         .embedding_norm = "enorm.weight",
+                         .hidden_norm = "hnorm.weight",
+                         .projection = "eh_proj.weight",
+                         .head_norm = "shared_head.norm.weight"},
 };
 
 constexpr Family kQwen3Moe = {

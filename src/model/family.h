@@ -2,11 +2,13 @@
 // that of the family's class in `transformers`.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string_view>
 
 #include "base/ids.h"
 #include "device/blocks.h"
+#include "model/config.h"
 
 namespace waybill {
 
@@ -71,6 +73,17 @@ struct MoeTensors {
   TensorName fused_down = {"mlp.experts.down_proj"};
 };
 
+// The multi-token-prediction layer. Its tensors' names all start with `prefix`.
+struct DraftFamily {
+  DraftConfig config;
+  std::string_view prefix;  // Empty: that of one more layer after the target's last.
+  std::string_view embedding_norm;
+  std::string_view hidden_norm;
+  std::string_view projection;
+  std::string_view layer;      // What precedes the names that every layer has.
+  std::string_view head_norm;  // Empty: it shares the target's.
+};
+
 struct Family {
   std::string_view model_type;
   CommonDefaults defaults;
@@ -90,6 +103,7 @@ struct Family {
 
   MoeSettings moe;
   MoeTensors moe_tensors;
+  std::optional<DraftFamily> draft;
 };
 
 std::span<const Family> Families();

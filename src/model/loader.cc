@@ -60,27 +60,52 @@ void CheckCopy(const Source& first, const Source& copy) {
       copy.values.file->path().string(), copy.name, first.name));
 }
 
-void CheckComplete(const fs::path& folder, const WeightTable& table, const StoredTensors& stored,
-                   std::span<const Source> sources) {
-  const auto first = std::ranges::find(sources, std::string_view(), &Source::name);
-  if (first == sources.end()) return;
-  const size_t slot = first - sources.begin();
-  const auto entry = std::ranges::find_if(table.tensors, [&](const TensorEntry& tensor) {
-    return slot >= tensor.first_slot && slot < tensor.first_slot + tensor.slots;
-  });
-  throw FileError(fmt::format(
-      "{} lacks the tensor {} ({} of {} weights are absent); {}", folder.string(), entry->name,
-      std::ranges::count(sources, std::string_view(), &Source::name), sources.size(),
-      stored.contains("ernie.embed_tokens.weight")
-          ? "this is a -Paddle checkpoint: use the model's -PT one"
-          : "download it again, or use the config.json that belongs to these weights"));
+// The published name of each slot in [first, end) that has no source.
+std::vector<std::string_view> AbsentTensors(const WeightTable& table,
+                                            std::span<const Source> sources, size_t first,
+                                            size_t end) {
+  std::vector<std::string_view> names;
+  for (const TensorEntry& entry : table.tensors) {
+    for (; first < std::min(end, entry.first_slot + entry.slots); ++first) {
+      if (sources[first].name.empty()) names.push_back(entry.name);
+    }
+  }
+  return names;
 }
 
-// One for each slot. Leaves in `stored` the tensors that the model has no use for.
-std::vector<Source> TakeSources(const WeightTable& table, StoredTensors& stored) {
+void CheckTarget(const fs::path& folder, const WeightTable& table, const StoredTensors& stored,
+                 std::span<const Source> sources) {
+  const std::vector<std::string_view> absent = AbsentTensors(table, sources, 0, table.target_slots);
+  if (absent.empty()) return;
+  throw FileError(
+      fmt::format("{} lacks the tensor {} ({} of {} weights are absent); {}", folder.string(),
+                  absent.front(), absent.size(), table.target_slots,
+                  stored.contains("ernie.embed_tokens.weight")
+                      ? "this is a -Paddle checkpoint: use the model's -PT one"
+                      : "download it again, or use the config.json that belongs to these weights"));
+}
+
+void CheckDraft(const fs::path& folder, const WeightTable& table, std::span<const Source> sources) {
+  constexpr size_t kShown = 12;  // A whole dense layer, but not hundreds of experts.
+  const std::vector<std::string_view> absent =
+      AbsentTensors(table, sources, table.target_slots, sources.size());
+  if (absent.empty()) return;
+  throw FileError(fmt::format(
+      "{} lacks {} of the {} tensors for multi-token prediction: {}{}; transformers drops them "
+      "when "
+      "it saves a model, so give the original's folder (for ERNIE, the -PT one) as `model` in "
+      "--speculative-config, or use the method ngram",
+      folder.string(), absent.size(), sources.size() - table.target_slots,
+      fmt::join(std::span(absent).first(std::min(absent.size(), kShown)), ", "),
+      absent.size() > kShown ? " and more" : ""));
+}
+
+// One for each slot. Takes what it uses out of the checkpoints, which may be one and the same.
+std::vector<Source> TakeSources(const WeightTable& table, StoredTensors& target,
+                                StoredTensors& draft) {
   std::vector<Source> sources(table.slots.size());
   for (const TensorEntry& entry : table.tensors) {
-    const auto found = stored.extract(entry.name);
+    const auto found = (entry.first_slot < table.target_slots ? target : draft).extract(entry.name);
     if (!found) continue;
     CheckShape(entry, found.mapped());
     size_t first = 0;
@@ -157,10 +182,14 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
 
 }  // namespace
 
-void LoadWeights(const fs::path& folder, const WeightTable& table, Device& device) {
+void LoadWeights(const fs::path& folder, const fs::path& draft_folder, const WeightTable& table,
+                 Device& device) {
   StoredTensors stored = OpenCheckpoint(folder);
-  const std::vector<Source> sources = TakeSources(table, stored);
-  CheckComplete(folder, table, stored, sources);
+  const bool apart = !draft_folder.empty();
+  StoredTensors draft = apart ? OpenCheckpoint(draft_folder) : StoredTensors();
+  const std::vector<Source> sources = TakeSources(table, stored, apart ? draft : stored);
+  CheckTarget(folder, table, stored, sources);
+  CheckDraft(apart ? draft_folder : folder, table, sources);
   WarnOfUnused(table, stored);
   CopyAll(sources, table.slots, device);
 }

@@ -25,33 +25,61 @@ RandomValues DummyMatrix(const Matrix& matrix, float gain) {
   return {.deviation = gain / std::sqrt(static_cast<float>(matrix.shape.inputs))};
 }
 
+std::string LayerPrefix(int layer) { return fmt::format("model.layers.{}.", layer); }
+
 using PartNames = std::initializer_list<std::string_view>;
 
 class TableMaker {
  public:
   explicit TableMaker(const ModelConfig& config)
-      : config_(config), moe_names_(FindFamily(config.model_type)->moe_tensors) {}
+      : config_(config), family_(*FindFamily(config.model_type)), moe_names_(family_.moe_tensors) {}
 
   WeightTable Make(const DecoderWeights& weights) && {
     const RandomValues embedding = {.deviation = 1 / config_.shape.embedding_scale};
     AddMatrix({"model.embed_tokens.weight", config_.tied_head ? "lm_head.weight" : ""},
               {weights.embedding}, embedding);
     if (!config_.tied_head) AddMatrix({"lm_head.weight"}, {weights.head.weights}, embedding);
-    // This gives logits a deviation of 1. Its mean is 0, or a tied head would repeat its input.
-    const float head_gain = config_.shape.logit_divisor * config_.shape.embedding_scale;
-    AddVector({"model.norm.weight"}, weights.head.norm,
-              DummyMatrix(weights.head.weights, head_gain));
-    for (const LayerWeights& layer : weights.layers) {
-      prefix_ = fmt::format("model.layers.{}.", layer.attention.layer);
-      Add(layer.attention);
-      std::visit([this](const auto& ffn) { Add(ffn); }, layer.ffn);
+    if (weights.draft && weights.draft->head.weights.data != weights.head.weights.data) {
+      table_.slots.back().copy = weights.draft->head.weights;
     }
-    table_.ignored_prefixes = {"model.mtp_",
-                               fmt::format("model.layers.{}.", weights.layers.size())};
+    AddHeadNorm("model.norm.weight", weights.head);
+    for (const LayerWeights& layer : weights.layers) {
+      prefix_ = LayerPrefix(layer.attention.layer);
+      Add(layer);
+    }
+    table_.target_slots = table_.slots.size();
+    if (family_.draft) {
+      prefix_ = family_.draft->prefix;
+      if (prefix_.empty()) prefix_ = LayerPrefix(config_.shape.layers);
+      table_.ignored_prefixes = {prefix_};
+      if (weights.draft) Add(*weights.draft, *family_.draft);
+    }
     return std::move(table_);
   }
 
  private:
+  // The dummy gives logits a deviation of 1. Its mean is 0, or a tied head would repeat its input.
+  void AddHeadNorm(std::string_view name, const HeadBlock& head) {
+    const float gain = config_.shape.logit_divisor * config_.shape.embedding_scale;
+    AddVector({name}, head.norm, DummyMatrix(head.weights, gain));
+  }
+
+  void Add(const DraftWeights& draft, const DraftFamily& names) {
+    const JoinBlock& join = draft.target_join;
+    const Matrix& projection = join.projection.weights;
+    AddVector({names.embedding_norm}, join.embedding_norm, kDummyNorm);
+    AddVector({names.hidden_norm}, join.hidden_norm, kDummyNorm);
+    AddMatrix({names.projection}, {projection}, DummyMatrix(projection, kReadGain));
+    if (!names.head_norm.empty()) AddHeadNorm(names.head_norm, draft.head);
+    prefix_ += names.layer;
+    Add(draft.layer);
+  }
+
+  void Add(const LayerWeights& layer) {
+    Add(layer.attention);
+    std::visit([this](const auto& ffn) { Add(ffn); }, layer.ffn);
+  }
+
   void Add(const AttentionBlock& block) {
     AddVector({"input_layernorm.weight"}, block.norm, kDummyNorm);
     AddLinear("self_attn.", {"q_proj", "k_proj", "v_proj"}, block.qkv, kReadGain);
@@ -132,6 +160,7 @@ class TableMaker {
   }
 
   const ModelConfig& config_;
+  const Family& family_;
   const MoeTensors& moe_names_;
   std::string prefix_;
   WeightTable table_;
@@ -150,7 +179,7 @@ bool Slot::Put(Device& device, const Values& values) const {
     return device.Put(part->vector, part->first, part->count, values);
   }
   const auto& [matrix, index, part] = std::get<MatrixPart>(place);
-  return device.Put(matrix, index, part, values);
+  return device.Put(matrix, index, part, values) && (!copy || device.Put(copy, 0, 0, values));
 }
 
 WeightTable MakeWeightTable(const ModelConfig& config, const DecoderWeights& weights) {

@@ -25,10 +25,11 @@ struct VectorPart {
   int count = 0;
 };
 
-// What one call of Device::Put() fills.
+// What one call of Device::Put() fills, or two if there is a copy.
 struct Slot {
   std::variant<MatrixPart, VectorPart> place;
   RandomValues dummy;
+  Matrix copy;  // Optional, and takes the same values: the draft's quantized head.
 
   size_t elements() const;
   // False if a value is not finite.
@@ -48,7 +49,9 @@ struct TensorEntry {
 struct WeightTable {
   std::vector<Slot> slots;
   std::vector<TensorEntry> tensors;
-  std::vector<std::string> ignored_prefixes;  // Of the tensors for multi-token prediction.
+  size_t target_slots = 0;  // The others, which follow them, are the draft layer's.
+  // Of the tensors for multi-token prediction. Those that are not listed above have no use.
+  std::vector<std::string> ignored_prefixes;
 };
 
 // Requires weights that lie in an arena.

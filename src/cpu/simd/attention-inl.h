@@ -72,12 +72,14 @@ inline void AppendToCache(const AttentionRow& row, const float* turns) {
 // One query's online softmax, a page at a time.
 struct QueryState {
   // Turns a page's dot products into `weights`, and shrinks what earlier pages gave to match.
-  // Whatever lies beyond the first `keys` is ignored.
-  HWY_NOINLINE void Weigh(int keys, float scale, int padded_dim) {
+  // Whatever lies outside the slots [begin, end) is ignored.
+  HWY_NOINLINE void Weigh(int begin, int end, float scale, int padded_dim) {
     Floats scores[kPageTokens / kLanes];
     Floats largest = Splat(peak);
     for (int i = 0; i < kPageTokens; i += kLanes) {
-      const auto present = hn::Lt(hn::Iota(kF32, i), Splat(static_cast<float>(keys)));
+      const Floats slots = hn::Iota(kF32, i);
+      const auto present = hn::And(hn::Ge(slots, Splat(static_cast<float>(begin))),
+                                   hn::Lt(slots, Splat(static_cast<float>(end))));
       const Floats score = hn::Mul(hn::Load(kF32, weights + i), Splat(scale));
       scores[i / kLanes] = hn::IfThenElse(present, score, Splat(-kInfinity));
       largest = hn::Max(largest, scores[i / kLanes]);
@@ -138,13 +140,14 @@ HWY_INLINE void ScoreKeys(const uint32_t* keys, int dim, QueryState* states) {
 }
 
 template <int kHeads>
-HWY_INLINE void AddValues(const uint16_t* values, int keys, int padded_dim, QueryState* states) {
+HWY_INLINE void AddValues(const uint16_t* values, int begin, int end, int padded_dim,
+                          QueryState* states) {
   using Tile = FloatTile<kHeads>;
   const float* weights[kHeads];
   for (int h = 0; h < kHeads; ++h) weights[h] = states[h].weights;
   for (int column = 0; column < padded_dim; column += Tile::kColumns) {
     Tile tile;
-    for (int key = 0; key < keys; ++key) {
+    for (int key = begin; key < end; ++key) {
       Floats columns[Tile::kVectors];
       HWY_UNROLL(4)
       for (int v = 0; v < Tile::kVectors; ++v) {
@@ -171,11 +174,15 @@ void WalkPages(const AttentionRow& row, int kv_head, int heads, QueryState* stat
   const int padded_dim = row.cache.padded_dim();
   for (int first = 0; first <= row.position; first += kPageTokens) {
     const PageId page = row.pages[first / kPageTokens];
-    const int keys = std::min(kPageTokens, row.position + 1 - first);
+    const int begin = first == 0 ? row.block.first_key : 0;
+    const int end = std::min(kPageTokens, row.position + 1 - first);
     ScoreKeys<kHeads>(row.cache.Keys(page, row.block.layer, kv_head), row.shape.head_dim, states);
     HWY_UNROLL(1)
-    for (int h = 0; h < kHeads; ++h) states[h].Weigh(keys, row.shape.attention_scale, padded_dim);
-    AddValues<kHeads>(row.cache.Values(page, row.block.layer, kv_head), keys, padded_dim, states);
+    for (int h = 0; h < kHeads; ++h) {
+      states[h].Weigh(begin, end, row.shape.attention_scale, padded_dim);
+    }
+    AddValues<kHeads>(row.cache.Values(page, row.block.layer, kv_head), begin, end, padded_dim,
+                      states);
   }
 }
 
