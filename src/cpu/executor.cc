@@ -39,9 +39,17 @@ CpuExecutor::CpuExecutor(const DecoderShape& shape, const StepLimits& limits,
       signed_frequencies_(SignedFrequencies(shape.rope)),
       arena_(ArenaTag::kScratch, ScratchBytes(shape, limits, pool.threads())),
       scratch_(LayOut(shape, limits, pool.threads(), arena_)),
+      exchange_(shape_, scratch_.exchange, kernels, pool),
       cache_(shape) {
   draw_rows_.reserve(limits.draws);
 }
+
+void CpuExecutor::Connect(const Link& link) {
+  if (link.transport == nullptr) throw Error("the CPU back end needs a transport to other ranks");
+  exchange_.Connect(*link.transport);
+}
+
+void CpuExecutor::Disconnect() { exchange_.Disconnect(); }
 
 void CpuExecutor::Bind(const Arena& cache, Pass pass) {
   cache_ = PageLayout(shape_, cache.data());
@@ -58,6 +66,7 @@ StepResult CpuExecutor::Run(const Step& step) {
     std::memcpy(cache_.Page(copy.to), cache_.Page(copy.from), cache_.page_bytes());
   });
   PlaceRows();
+  exchange_.BeginStep();
   pass_(*this);
   return Results();
 }
@@ -91,7 +100,8 @@ StepResult CpuExecutor::Results() const {
       .probes = {scratch_.probes, step_->probes.size()},
       .kept_sets = {scratch_.kept_sets, Product(kept_sets, KeptSetWords(shape_.vocabulary))},
       .routes = {scratch_.routes, Product(step_->tokens.size(), shape_.moe_layers, shape_.top_k)},
-      .drafts = {scratch_.drafts, Product(proposals_, step_->drafts)}};
+      .drafts = {scratch_.drafts, Product(proposals_, step_->drafts)},
+      .sent_bytes = exchange_.sent_bytes()};
 }
 
 std::vector<float> CpuExecutor::ReadLogits() {

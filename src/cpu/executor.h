@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/exchange.h"
 #include "cpu/kernels.h"
 #include "cpu/mapped_arena.h"
 #include "cpu/scratch.h"
@@ -21,6 +22,8 @@ class CpuExecutor final : public Executor, private Operations {
   CpuExecutor(const DecoderShape& shape, const StepLimits& limits, const Kernels& kernels,
               ThreadPool& pool);
 
+  void Connect(const Link& link) override;
+  void Disconnect() override;
   void Bind(const Arena& cache, Pass pass) override;
   StepResult Run(const Step& step) override;
   std::vector<float> ReadLogits() override;
@@ -45,8 +48,12 @@ class CpuExecutor final : public Executor, private Operations {
   void Route(const MoeBlock& block) override;
   void RunExperts(const MoeBlock& block) override;
   void Combine(const MoeBlock& block) override;
+  // The most rows that any rank has in this half-layer.
+  int MostRows() const;
+  // Runs this rank's experts, and leaves their outputs in the slots.
+  void Serve(const MoeBlock& block, const RoutedRows& rows);
   // Fills the slots, and returns them in blocks of one expert each.
-  std::span<const RowBlock> SortByExpert(const MoeBlock& block);
+  std::span<const RowBlock> SortByExpert(const RoutedRows& rows, int experts);
   std::span<ExpertId> Routes(int row, const MoeBlock& block) const;
 
   // These are in drafting.cc.
@@ -86,6 +93,7 @@ class CpuExecutor final : public Executor, private Operations {
   std::vector<float> signed_frequencies_;
   MappedArena arena_;
   Scratch scratch_;
+  Exchange exchange_;  // Unused on one rank.
   PageLayout cache_;
   Pass pass_;
 

@@ -1,4 +1,5 @@
 // The executor's MoE half-layer.
+#include <algorithm>
 #include <array>
 
 #include "cpu/executor.h"
@@ -24,55 +25,86 @@ void CpuExecutor::Route(const MoeBlock& block) {
   });
 }
 
-std::span<const RowBlock> CpuExecutor::SortByExpert(const MoeBlock& block) {
-  std::array<int, kMaxExperts> counts = {};
-  for (int row = 0; row < rows_; ++row) {
-    for (const ExpertId expert : Routes(row, block)) ++counts[expert];
-  }
-  std::array<int, kMaxExperts> next_slots;
-  RowBlock* end = scratch_.blocks;
-  for (int expert = 0, slot = 0; expert < shape_.experts; slot += counts[expert++]) {
-    next_slots[expert] = slot;
-    end = CutIntoBlocks(expert, slot, counts[expert], end);
-  }
-  for (int row = 0, choice = 0; row < rows_; ++row) {
-    for (const ExpertId expert : Routes(row, block)) {
-      const int slot = next_slots[expert]++;
-      scratch_.slot_rows[slot] = row;
-      scratch_.slot_weights[slot] = scratch_.choice_weights[choice];
-      scratch_.choice_slots[choice++] = slot;
+void CpuExecutor::RunExperts(const MoeBlock& block) {
+  const int layers = block.moe_layer == kUnrecorded ? 1 : shape_.moe_layers;
+  const RoutedRows own = {rows_, scratch_.expert_inputs, Routes(0, block).data(),
+                          Product(layers, shape_.top_k), scratch_.choice_weights};
+  if (shape_.exchange.ranks == 1) {
+    Serve(block, own);
+  } else {
+    for (int first = 0, most = MostRows(); first < most; first += shape_.exchange.capacity) {
+      Serve(block, exchange_.Dispatch(block, own, first));
+      exchange_.Return(scratch_.choice_slots, scratch_.expert_outputs);
     }
   }
-  return {scratch_.blocks, end};
+  if (block.shared) RunMlp(block.shared, Finish::kRound, scratch_.shared_outputs);
 }
 
-void CpuExecutor::RunExperts(const MoeBlock& block) {
-  const std::span<const RowBlock> blocks = SortByExpert(block);
+int CpuExecutor::MostRows() const {
+  int most = rows_;
+  for (const RankLoad& load : step_->loads) {
+    if (draft_ < load.drafts) most = std::max(most, draft_ < 0 ? load.rows : load.proposals);
+  }
+  return most;
+}
+
+void CpuExecutor::Serve(const MoeBlock& block, const RoutedRows& rows) {
+  const std::span<const RowBlock> blocks = SortByExpert(rows, block.down.shape.count);
+  if (blocks.empty()) return;
   const PackedMatrix down(block.down);
   Multiply({.matrix = PackedMatrix(block.gate_up),
-            .inputs = scratch_.expert_inputs,
+            .inputs = rows.inputs,
             .sources = scratch_.slot_rows,
             .out = scratch_.expert_hidden},
            blocks);
-  Quantize(scratch_.expert_hidden, rows_ * shape_.top_k, {down, scratch_.down_inputs});
+  Quantize(scratch_.expert_hidden, blocks.back().first + blocks.back().count,
+           {down, scratch_.down_inputs});
   Multiply({.matrix = down,
             .inputs = scratch_.down_inputs,
             .weights = scratch_.slot_weights,
             .out = scratch_.expert_outputs},
            blocks);
-  if (block.shared) RunMlp(block.shared, Finish::kRound, scratch_.shared_outputs);
+}
+
+std::span<const RowBlock> CpuExecutor::SortByExpert(const RoutedRows& rows, int experts) {
+  const auto for_each_choice = [&](const auto& visit) {
+    for (int row = 0; row < rows.count; ++row) {
+      for (int k = 0; k < shape_.top_k; ++k) {
+        const ExpertId expert = rows.Choices(row)[k];
+        if (expert != kServedElsewhere) visit(expert, row, row * shape_.top_k + k);
+      }
+    }
+  };
+  std::array<int, kMaxExperts> counts = {};
+  for_each_choice([&](ExpertId expert, int /*row*/, int /*choice*/) { ++counts[expert]; });
+  std::array<int, kMaxExperts> next_slots;
+  RowBlock* end = scratch_.blocks;
+  for (int expert = 0, slot = 0; expert < experts; slot += counts[expert++]) {
+    next_slots[expert] = slot;
+    end = CutIntoBlocks(expert, slot, counts[expert], end);
+  }
+  for_each_choice([&](ExpertId expert, int row, int choice) {
+    const int slot = next_slots[expert]++;
+    scratch_.slot_rows[slot] = row;
+    scratch_.slot_weights[slot] = rows.weights[choice];
+    scratch_.choice_slots[choice] = slot;
+  });
+  return {scratch_.blocks, end};
 }
 
 void CpuExecutor::Combine(const MoeBlock& block) {
   pool_.For(rows_, [&](int row, int /*thread*/) {
-    std::array<const float*, kMaxTopK> outputs;
-    for (int choice = 0; choice < shape_.top_k; ++choice) {
-      const int slot = scratch_.choice_slots[row * shape_.top_k + choice];
-      outputs[choice] = scratch_.expert_outputs + Product(slot, shape_.hidden);
+    Terms terms = {.packed = shape_.exchange.ranks > 1};
+    if (terms.packed) {
+      terms.Add(0, scratch_.exchange.sums + Product(row, shape_.hidden));
+    } else {
+      const int32_t* slot = scratch_.choice_slots + Product(row, shape_.top_k);
+      for (const ExpertId expert : Routes(row, block)) {
+        terms.Add(expert, scratch_.expert_outputs + Product(*slot++, shape_.hidden));
+      }
     }
     const float* shared = scratch_.shared_outputs + Product(row, shape_.hidden);
-    kernels_.combine(shape_, Routes(row, block).data(), outputs.data(),
-                     block.shared ? shared : nullptr, Residual(row));
+    kernels_.combine(shape_, terms, block.shared ? shared : nullptr, Residual(row));
   });
 }
 

@@ -13,6 +13,7 @@
 #include "cpu/simd/experts-inl.h"
 #include "cpu/simd/gemm-inl.h"
 #include "cpu/simd/pack-inl.h"
+#include "cpu/simd/records-inl.h"
 #include "cpu/simd/rows-inl.h"
 #include "cpu/simd/sample-inl.h"
 
@@ -31,6 +32,9 @@ static Kernels TargetKernels() {
           .attend = Attend,
           .choose_experts = ChooseExperts,
           .combine = Combine,
+          .presum = PreSum,
+          .encode_row = EncodeRow,
+          .decode_row = DecodeRow,
           .draw = DrawToken};
 }
 

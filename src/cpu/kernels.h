@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -13,6 +14,7 @@
 #include "cpu/page_layout.h"
 #include "device/blocks.h"
 #include "device/step.h"
+#include "quant/combine_tree.h"
 
 namespace waybill::cpu {
 
@@ -73,6 +75,19 @@ struct AttentionRow {
   float* qkv;
 };
 
+// Rows to be summed by the combine tree: single experts', or whole subtrees' by their first expert.
+struct Terms {
+  bool packed = false;  // The rows are Bf16, not floats.
+  int count = 0;
+  std::array<ExpertId, kMaxTopK> ids = {};
+  std::array<const void*, kMaxTopK> rows = {};
+
+  void Add(ExpertId id, const void* row) {
+    ids[count] = id;
+    rows[count++] = row;
+  }
+};
+
 struct DrawTask {
   const Draw& draw;
   std::span<const float> logits;
@@ -107,10 +122,15 @@ struct Kernels {
 
   void (*choose_experts)(const Router& router, std::span<const float> logits,
                          std::span<ExpertId> ids, float* weights);
-  // residual = fma(residual_scale, the tree sum of `outputs` + `shared`, residual). `shared` may be
-  // null.
-  void (*combine)(const DecoderShape& shape, const ExpertId* ids, const float* const* outputs,
-                  const float* shared, float* residual);
+  // residual = fma(residual_scale, the terms' sum + `shared`, residual). `shared` may be null.
+  void (*combine)(const DecoderShape& shape, const Terms& terms, const float* shared,
+                  float* residual);
+  void (*presum)(const DecoderShape& shape, const Terms& terms, Bf16* out);
+  // Between a row from `quantize` and the codes and scales of a RecordLayout.
+  void (*encode_row)(const std::byte* row, const PackedMatrix& matrix, std::byte* record,
+                     float* scales);
+  void (*decode_row)(const std::byte* record, const float* scales, const PackedMatrix& matrix,
+                     std::byte* row);
 
   DrawResult (*draw)(const DrawTask& task);
 };

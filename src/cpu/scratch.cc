@@ -5,10 +5,12 @@
 namespace waybill::cpu {
 
 Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int threads,
-                 ArenaLayout& layout) {
+                 ArenaLayout& layout)
+    : exchange(shape, limits, layout) {
   const size_t rows = limits.rows;
   const size_t moe_rows = shape.moe_layers > 0 ? rows : 0;
-  const size_t slots = rows * shape.top_k;
+  const size_t choices = rows * shape.top_k;
+  const size_t slots = ServedChoices(shape, limits);
   const size_t proposals = limits.drafts > 0 ? limits.ranges : 0;
   const int joined_width = (1 + shape.draft_layers) * shape.hidden;
   const int q_width = shape.heads * shape.head_dim;
@@ -25,8 +27,8 @@ Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int thread
 
   router_inputs = layout.TakeBytes(moe_rows * MaxRowBytes(shape.hidden));
   router_logits = layout.Take<float>(rows * shape.experts);
-  choice_weights = layout.Take<float>(slots);
-  choice_slots = layout.Take<int32_t>(slots);
+  choice_weights = layout.Take<float>(choices);
+  choice_slots = layout.Take<int32_t>(ServedRows(shape, limits) * shape.top_k);
   slot_rows = layout.Take<int32_t>(slots);
   slot_weights = layout.Take<float>(slots);
   expert_inputs = layout.TakeBytes(moe_rows * MaxRowBytes(shape.hidden));
@@ -44,7 +46,7 @@ Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int thread
   draft_routes = layout.Take<ExpertId>(proposals * shape.top_k);
   draft_logits = layout.Take<float>(proposals * shape.vocabulary);
 
-  routes = layout.Take<ExpertId>(slots * shape.moe_layers);
+  routes = layout.Take<ExpertId>(choices * shape.moe_layers);
   draws = layout.Take<DrawResult>(limits.draws);
   tops = layout.Take<TokenLogprob>(limits.tops);
   probes = layout.Take<float>(limits.probes);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/exchange_scratch.h"
 #include "cpu/kernels.h"
 #include "device/arena_layout.h"
 
@@ -14,9 +15,9 @@ struct RowPlace {
   int position;
 };
 
-// All that a step writes but the cache. A slot is one choice of one row, and slots are sorted by
-// expert. Rows lie as close as their width of the moment allows, and bf16 values are held as
-// floats.
+// All that a step writes but the cache. A slot is one choice of one row that this rank serves, and
+// slots are sorted by expert. Rows lie as close as their width of the moment allows, and bf16
+// values are held as floats.
 struct Scratch {
   Scratch(const DecoderShape& shape, const StepLimits& limits, int threads, ArenaLayout& layout);
 
@@ -31,7 +32,7 @@ struct Scratch {
   std::byte* router_inputs;
   float* router_logits;
   float* choice_weights;  // [row][top_k]
-  int32_t* choice_slots;  // [row][top_k]
+  int32_t* choice_slots;  // [served row][top_k]
   int32_t* slot_rows;
   float* slot_weights;
   std::byte* expert_inputs;  // By row. The next three are by slot.
@@ -39,6 +40,7 @@ struct Scratch {
   std::byte* down_inputs;
   float* expert_outputs;
   float* shared_outputs;
+  ExchangeScratch exchange;
 
   int32_t* scored_rows;  // The rows that have a draw, each once.
   int32_t* logit_rows;   // For each row of the step, its place among those, or -1.

@@ -1,5 +1,8 @@
 #include "model/decoder_weights.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "model/family.h"
 
 namespace waybill {
@@ -71,17 +74,18 @@ class Planner {
     return router;
   }
 
-  Matrix TakeExperts(MatrixRole role, std::array<int, 3> outputs, int inputs) {
-    return TakeMatrix({role, shape_.experts, outputs, inputs, shape_.quantization.experts});
+  Matrix TakeExperts(MatrixRole role, int count, std::array<int, 3> outputs, int inputs) {
+    return TakeMatrix({role, count, outputs, inputs, shape_.quantization.experts});
   }
 
   MoeBlock TakeMoe(int moe_layer) {
     const int width = shape_.expert_width;
+    const int held = std::ranges::max(ExpertIndices(shape_, moe_layer)) + 1;
     return {.moe_layer = moe_layer,
             .norm = TakeVector(shape_.hidden),
             .router = TakeRouter(),
-            .gate_up = TakeExperts(MatrixRole::kGated, {width, width}, shape_.hidden),
-            .down = TakeExperts(MatrixRole::kLinear, {shape_.hidden}, width),
+            .gate_up = TakeExperts(MatrixRole::kGated, held, {width, width}, shape_.hidden),
+            .down = TakeExperts(MatrixRole::kLinear, held, {shape_.hidden}, width),
             .shared = config_.shared_width > 0 ? TakeMlp(config_.shared_width) : Mlp{}};
   }
 
@@ -118,6 +122,21 @@ class Planner {
 };
 
 }  // namespace
+
+std::vector<int> ExpertIndices(const DecoderShape& shape, int moe_layer) {
+  std::vector<int> indices(shape.experts);
+  std::iota(indices.begin(), indices.end(), 0);
+  const ExchangeShape& exchange = shape.exchange;
+  if (exchange.ranks == 1) return indices;
+  // A rank's own rows go to every expert that it holds.
+  const int layer = moe_layer == kUnrecorded ? shape.moe_layers : moe_layer;
+  const size_t first = Product(layer * exchange.ranks + exchange.rank, shape.experts);
+  for (int& index : indices) {
+    const ExpertHome& home = exchange.homes[first + index];
+    index = home.rank == exchange.rank ? home.slot : kNotHeld;
+  }
+  return indices;
+}
 
 DecoderWeights LayOutWeights(const Device& device, const ModelConfig& config, ArenaLayout& layout) {
   return Planner(device, config, layout).TakeAll();

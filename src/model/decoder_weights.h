@@ -32,6 +32,11 @@ struct DecoderWeights {
   std::optional<DraftWeights> draft;
 };
 
+constexpr int kNotHeld = -1;
+
+// For each of a layer's experts, the index of its matrices on this rank, or kNotHeld.
+std::vector<int> ExpertIndices(const DecoderShape& shape, int moe_layer);
+
 // Takes room for every weight from `layout`. A tied head takes none.
 DecoderWeights LayOutWeights(const Device& device, const ModelConfig& config, ArenaLayout& layout);
 

@@ -152,31 +152,37 @@ class Progress {
   Clock::time_point logged_ = Clock::now();
 };
 
+// Reads only what this rank holds.
 void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Device& device) {
+  std::vector<size_t> held;
   size_t largest = 0;
   size_t total = 0;
-  for (const Source& source : sources) {
-    largest = std::max(largest, RoundUp(source.values.bytes(), sizeof(float)));
-    total += source.values.bytes();
+  for (size_t slot = 0; slot < slots.size(); ++slot) {
+    if (!slots[slot].held()) continue;
+    held.push_back(slot);
+    largest = std::max(largest, RoundUp(sources[slot].values.bytes(), sizeof(float)));
+    total += sources[slot].values.bytes();
   }
   const auto buffers = std::make_unique_for_overwrite<std::byte[]>(2 * largest);
-  const auto start_reading = [&](size_t slot) {
-    return std::async(std::launch::async, [&, slot] {
-      std::byte* buffer = buffers.get() + slot % 2 * largest;
-      sources[slot].values.Read(buffer);
-      return HostValues{sources[slot].values.dtype, buffer};
+  const auto start_reading = [&](size_t turn) {
+    return std::async(std::launch::async, [&, turn] {
+      const StoredTensor& stored = sources[held[turn]].values;
+      std::byte* buffer = buffers.get() + turn % 2 * largest;
+      stored.Read(buffer);
+      return HostValues{stored.dtype, buffer};
     });
   };
   Progress progress(total);
   std::future<HostValues> next = start_reading(0);
-  for (size_t slot = 0; slot < slots.size(); ++slot) {
+  for (size_t turn = 0; turn < held.size(); ++turn) {
     const HostValues values = next.get();
-    if (slot + 1 < slots.size()) next = start_reading(slot + 1);
-    if (!slots[slot].Put(device, values)) {
+    if (turn + 1 < held.size()) next = start_reading(turn + 1);
+    const Source& source = sources[held[turn]];
+    if (!slots[held[turn]].Put(device, values)) {
       throw FileError(fmt::format("{}: {} holds a NaN or an infinity; use an intact checkpoint",
-                                  sources[slot].values.file->path().string(), sources[slot].name));
+                                  source.values.file->path().string(), source.name));
     }
-    progress.Add(sources[slot].values.bytes());
+    progress.Add(source.values.bytes());
   }
 }
 

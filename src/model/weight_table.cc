@@ -98,8 +98,10 @@ class TableMaker {
     const Router& router = block.router;
     AddMatrix(moe_names_.router, {router.weights}, DummyMatrix(router.weights, kReadGain));
     AddVector(moe_names_.router_bias, router.bias, {});
-    AddExperts(moe_names_.fused_gate_up, {"gate_proj", "up_proj"}, block.gate_up, kReadGain);
-    AddExperts(moe_names_.fused_down, {"down_proj"}, block.down, kWriteGain);
+    const std::vector<int> indices = ExpertIndices(config_.shape, block.moe_layer);
+    AddExperts(moe_names_.fused_gate_up, {"gate_proj", "up_proj"}, block.gate_up, indices,
+               kReadGain);
+    AddExperts(moe_names_.fused_down, {"down_proj"}, block.down, indices, kWriteGain);
     if (block.shared) AddMlp("mlp.shared_experts.", block.shared);
   }
 
@@ -122,17 +124,19 @@ class TableMaker {
     }
   }
 
-  void AddExperts(const TensorName& fused, PartNames parts, const Matrix& matrix, float gain) {
+  void AddExperts(const TensorName& fused, PartNames parts, const Matrix& matrix,
+                  const std::vector<int>& indices, float gain) {
+    const int experts = config_.shape.experts;
     const size_t first_slot = table_.slots.size();
     const std::string_view module = moe_names_.each_expert;
-    for (int expert = 0; expert < matrix.shape.count; ++expert) {
+    for (int expert = 0; expert < experts; ++expert) {
       int part = 0;
       for (const std::string_view name : parts) {
         AddMatrix({module.empty() ? "" : fmt::format("{}{}.{}.weight", module, expert, name)},
-                  {matrix, expert, part++}, DummyMatrix(matrix, gain));
+                  {matrix, indices[expert], part++}, DummyMatrix(matrix, gain));
       }
     }
-    AddName(fused, {matrix.shape.count, matrix.shape.outputs(), matrix.shape.inputs}, first_slot);
+    AddName(fused, {experts, matrix.shape.outputs(), matrix.shape.inputs}, first_slot);
   }
 
   void AddMatrix(const TensorName& name, const MatrixPart& place, const RandomValues& dummy) {
@@ -174,7 +178,13 @@ size_t Slot::elements() const {
   return Product(matrix.shape.part_outputs[part], matrix.shape.inputs);
 }
 
+bool Slot::held() const {
+  const auto* part = std::get_if<MatrixPart>(&place);
+  return part == nullptr || part->index != kNotHeld;
+}
+
 bool Slot::Put(Device& device, const Values& values) const {
+  if (!held()) return true;
   if (const auto* part = std::get_if<VectorPart>(&place)) {
     return device.Put(part->vector, part->first, part->count, values);
   }

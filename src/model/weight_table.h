@@ -15,7 +15,7 @@ namespace waybill {
 
 struct MatrixPart {
   Matrix matrix;
-  int index = 0;
+  int index = 0;  // kNotHeld for an expert of other ranks.
   int part = 0;
 };
 
@@ -32,6 +32,9 @@ struct Slot {
   Matrix copy;  // Optional, and takes the same values: the draft's quantized head.
 
   size_t elements() const;
+  // Every rank has the same slots, so that names, shapes and dummy weights do not depend on the
+  // placement. Put() does nothing for one that is not held.
+  bool held() const;
   // False if a value is not finite.
   [[nodiscard]] bool Put(Device& device, const Values& values) const;
 };

@@ -85,7 +85,8 @@ struct CoverFinder {
   void Visit(int begin, int end) {
     const std::span below = homes.subspan(begin, end - begin);
     const int owner = below.front().rank / ranks_per_owner;
-    if (std::ranges::all_of(below, [&](auto home) { return home.rank / ranks_per_owner == owner; })) {
+    if (std::ranges::all_of(below,
+                            [&](auto home) { return home.rank / ranks_per_owner == owner; })) {
       for (ExpertHome& home : below) home.*subtree = begin;
       ++sizes[owner];
     } else {

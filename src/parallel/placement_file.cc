@@ -21,9 +21,9 @@ std::vector<ExpertId> ReadRank(const Json& list, const std::string& where, int e
   std::vector<ExpertId> held;
   for (const Json& id : list) {
     if (!id.is_number_unsigned() || id >= experts) {
-      throw FileError(fmt::format("{} holds {}; the model's experts are the integers 0 to {}", where,
-                                  id.is_number() ? id.dump() : std::string("a JSON ") + id.type_name(),
-                                  experts - 1));
+      throw FileError(fmt::format(
+          "{} holds {}; the model's experts are the integers 0 to {}", where,
+          id.is_number() ? id.dump() : std::string("a JSON ") + id.type_name(), experts - 1));
     }
     held.push_back(id.get<ExpertId>());
   }
@@ -48,8 +48,8 @@ LayerPlacement ReadLayer(const Json& lists, const std::string& where, int expert
     for (const ExpertId expert : layer.back()) placed[expert] = true;
   }
   if (const auto absent = std::ranges::find(placed, false); absent != placed.end()) {
-    throw FileError(fmt::format("{} puts expert {} on no rank; add it to one", where,
-                                absent - placed.begin()));
+    throw FileError(
+        fmt::format("{} puts expert {} on no rank; add it to one", where, absent - placed.begin()));
   }
   return layer;
 }

@@ -11,10 +11,11 @@ namespace waybill {
 namespace {
 
 [[noreturn]] void ThrowUnusable() {
-  throw ConfigError(fmt::format(
-      "expert parallelism on the CPU needs UCX, which could not be loaded ({}); install UCX, or use "
-      "a bundle from scripts/bundle, which includes it",
-      dlerror()));
+  throw ConfigError(
+      fmt::format("expert parallelism on the CPU needs UCX, which could not be loaded ({}); "
+                  "install UCX, or use "
+                  "a bundle from scripts/bundle, which includes it",
+                  dlerror()));
 }
 
 void* Open() {

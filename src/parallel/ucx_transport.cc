@@ -150,8 +150,8 @@ class Ucx final : public UcxTransport {
                         &peers_[peer]}};
     const ucs_status_t status = ucx_.ep_create(worker_.get(), &parameters, &peers_[peer].endpoint);
     if (status == UCS_OK) return;
-    throw Error(fmt::format("UCX cannot reach rank {} ({}); check UCX_NET_DEVICES and UCX_TLS", peer,
-                            ucx_.status_string(status)));
+    throw Error(fmt::format("UCX cannot reach rank {} ({}); check UCX_NET_DEVICES and UCX_TLS",
+                            peer, ucx_.status_string(status)));
   }
 
   // Such as "posix/memory, cma/memory".

@@ -106,22 +106,39 @@ inline void ChooseExperts(const Router& router, std::span<const float> logits,
   for (const ExpertId id : ids) *weights++ = router.scale * (scores[id] / divisor);
 }
 
-inline void Combine(const DecoderShape& shape, const ExpertId* ids, const float* const* outputs,
-                    const float* shared, float* residual) {
+// The vector at element `i` of the terms' sum.
+HWY_INLINE Floats SumAt(const Terms& terms, const CombinePlan& plan, int i, int size) {
+  Floats sums[kMaxTopK];
+  for (int term = 0; term < terms.count; ++term) {
+    const void* row = terms.rows[term];
+    sums[term] = terms.packed
+                     ? FromBf16(hn::LoadN(kU16, static_cast<const uint16_t*>(row) + i, size - i))
+                     : LoadAt(static_cast<const float*>(row), i, size);
+  }
+  for (int step = 0; step + 1 < terms.count; ++step) {
+    sums[plan.into[step]] = RoundBf16(hn::Add(sums[plan.into[step]], sums[plan.from[step]]));
+  }
+  return sums[plan.result];
+}
+
+inline void Combine(const DecoderShape& shape, const Terms& terms, const float* shared,
+                    float* residual) {
   const int size = shape.hidden;
-  const CombinePlan plan = PlanCombine(ids, shape.top_k, shape.experts);
+  const CombinePlan plan = PlanCombine(terms.ids.data(), terms.count, shape.experts);
   for (int i = 0; i < size; i += kLanes) {
-    Floats sums[kMaxTopK];
-    for (int choice = 0; choice < shape.top_k; ++choice) {
-      sums[choice] = LoadAt(outputs[choice], i, size);
-    }
-    for (int step = 0; step + 1 < shape.top_k; ++step) {
-      sums[plan.into[step]] = RoundBf16(hn::Add(sums[plan.into[step]], sums[plan.from[step]]));
-    }
-    Floats y = sums[plan.result];
+    Floats y = SumAt(terms, plan, i, size);
     if (shared != nullptr) y = hn::Add(y, LoadAt(shared, i, size));
     StoreAt(hn::MulAdd(Splat(shape.residual_scale), y, LoadAt(residual, i, size)), residual, i,
             size);
+  }
+}
+
+inline void PreSum(const DecoderShape& shape, const Terms& terms, Bf16* out) {
+  const int size = shape.hidden;
+  const CombinePlan plan = PlanCombine(terms.ids.data(), terms.count, shape.experts);
+  for (int i = 0; i < size; i += kLanes) {
+    const Words bits = hn::ShiftRight<16>(BitsOf(SumAt(terms, plan, i, size)));
+    hn::StoreN(hn::TruncateTo(kU16, bits), kU16, reinterpret_cast<uint16_t*>(out) + i, size - i);
   }
 }
 
