@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import httpx
+import numpy as np
 from harness.locations import program
 from harness.server import Server
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+SGLANG = "/generate"
+VLLM = "/inference/v1/generate"
 
 # Of the embedded model.
 VOCABULARY = 384
@@ -30,6 +33,18 @@ def complete(server: Server, **fields: Any) -> dict:
     """The first choice, with its ids."""
     body = {"prompt": PROMPT, "max_tokens": 24, "return_token_ids": True} | fields
     return server.post(COMPLETIONS, **body)["choices"][0]
+
+
+def distribution(server: Server, **fields: Any) -> np.ndarray:
+    """The log-probability of each token, by default at a position where several are likely."""
+    request = {"prompt": "<s>User: What is ", "max_tokens": 1, "logprobs": VOCABULARY} | fields
+    choice = complete(server, **request, return_tokens_as_token_ids=True)
+    (tops,) = choice["logprobs"]["top_logprobs"]
+    return np.array([tops.get(f"token_id:{token}", -9999) for token in range(VOCABULARY)])
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    return logits - np.logaddexp.reduce(logits)
 
 
 def parse_events(text: str) -> list[dict]:

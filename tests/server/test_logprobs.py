@@ -1,25 +1,13 @@
 import numpy as np
 import pytest
 from harness.server import serve
-from server.calls import CHAT, COMPLETIONS, QUESTION, VOCABULARY, complete, pieces_of, stream
+from server.calls import CHAT, COMPLETIONS, QUESTION, VOCABULARY, complete, distribution, log_softmax, pieces_of, stream
 
 
 @pytest.fixture(scope="module")
 def processed_server():
     with serve("--logprobs-mode", "processed_logprobs", "--threads", 1) as running:
         yield running
-
-
-def distribution(server, **fields):
-    """The log-probability of each token, at a position where several are likely."""
-    request = {"prompt": "<s>User: What is ", "max_tokens": 1, "logprobs": VOCABULARY}
-    choice = complete(server, **request, return_tokens_as_token_ids=True, **fields)
-    (tops,) = choice["logprobs"]["top_logprobs"]
-    return np.array([tops.get(f"token_id:{token}", -9999) for token in range(VOCABULARY)])
-
-
-def log_softmax(logits):
-    return logits - np.logaddexp.reduce(logits)
 
 
 def test_raw_logprobs_ignore_the_sampling_fields(server):

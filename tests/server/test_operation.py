@@ -15,6 +15,8 @@ from server.calls import (
     COMPLETIONS,
     PROMPT,
     QUESTION,
+    SGLANG,
+    VLLM,
     complete,
     connect,
     error_of,
@@ -54,6 +56,7 @@ def test_requests_wait_while_the_model_loads(tmp_path, contents, status):
 def test_the_key_guards_all_but_health_and_metrics():
     with serve("--api-key", "secret", "--metrics-port", 0) as server:
         routes = [("GET", "/v1/models"), ("POST", CHAT), ("POST", COMPLETIONS), ("GET", "/other")]
+        routes += [("POST", SGLANG), ("POST", VLLM)]
         for key in (None, "secret", "Bearer", "Bearer secre", "Bearer secretsecret"):
             for method, path in routes:
                 headers = {"Authorization": key} if key else {}
@@ -80,7 +83,8 @@ def test_metrics_count_a_request(server):
         "fastdeploy:time_per_output_token_seconds_count": 2,
         "fastdeploy:e2e_request_latency_seconds_count": 2,
         "fastdeploy:request_queue_time_seconds_count": 2,
-        "waybill:step_rows_total": usage["prompt_tokens"] + 8,
+        # The second choice runs the prompt's last token again.
+        "waybill:step_rows_total": usage["prompt_tokens"] + 1 + 8,
     }
     after = metrics(server)
     assert {name: after[name] - before[name] for name in expected} == expected

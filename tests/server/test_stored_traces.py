@@ -13,6 +13,8 @@ from server.calls import (
     ENDLESS,
     PROMPT,
     QUESTION,
+    SGLANG,
+    VLLM,
     complete,
     connect,
     error_of,
@@ -75,6 +77,28 @@ def test_each_choice_has_a_key_of_its_own(recorder, store):
 def test_without_a_user_the_key_is_the_replys_id(recorder, store, request_id):
     reply = recorder.post(CHAT, messages=QUESTION, max_tokens=1, request_id=request_id)
     assert (store / (request_id or reply["id"])).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        ({"rid": ["a", "b"]}, ["a", "a@1", "b", "b@1"]),
+        ({"rid": ["twin", "twin"]}, ["twin", "twin@1", "twin@2", "twin@3"]),
+        ({"rid": "r"}, ["r_0", "r_0@1", "r_1", "r_1@1"]),
+        ({"rid": "r", "user": "u"}, ["u", "u@1", "u@2", "u@3"]),
+    ],
+)
+def test_sglangs_batches_are_stored_under_their_ids(recorder, store, names, keys):
+    params = {"n": 2, "max_new_tokens": 1}
+    replies = recorder.post(SGLANG, input_ids=[[5, 6], [5, 6, 7]], sampling_params=params, **names)
+    assert [len(read_trace(store, key)) for key in keys] == [2, 2, 3, 3]
+    assert all("routed_experts" not in reply["meta_info"] for reply in replies)
+
+
+def test_vllms_token_route_is_stored_under_its_id(recorder, store):
+    reply = recorder.post(VLLM, token_ids=[5, 6], sampling_params={"max_tokens": 1})
+    assert len(read_trace(store, reply["request_id"])) == 2
+    assert reply["choices"][0]["routed_experts"] is None
 
 
 @pytest.mark.parametrize("field", ["user", "request_id"])
