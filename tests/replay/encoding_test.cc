@@ -32,9 +32,9 @@ TEST(EncodingTest, MatchesTheOtherServers) {
   EXPECT_EQ(Encode(ids, kFastDeploy), R"("AwAAAAAAAAABAAAAAAAAAAAAAAAAAAAAAgAAAAAAAAA=")");
   // From numpy.save().
   EXPECT_EQ(Encode(ids, kVllm),
-"\"k05VTVBZAQB2AHsnZGVzY3InOiAnfHUxJywgJ2ZvcnRyYW5fb3JkZXInOiBGYWxzZSwgJ3NoYXBl"
-"JzogKDIsIDIsIDIpLCB9ICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAg"
-"ICAgICAgICAgICAgIAoAAAMBAAAAAg==\"");
+            "\"k05VTVBZAQB2AHsnZGVzY3InOiAnfHUxJywgJ2ZvcnRyYW5fb3JkZXInOiBGYWxzZSwgJ3NoYXBl"
+            "JzogKDIsIDIsIDIpLCB9ICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAg"
+            "ICAgICAgICAgICAgIAoAAAMBAAAAAg==\"");
 }
 
 TEST(EncodingTest, StartsAtARowOrPastTheLast) {
@@ -52,11 +52,16 @@ TEST(EncodingTest, CarriesTheHighestIdInATypeThatTheModelChooses) {
   };
   // The ids are experts - 1 and 0. The values are from NumPy.
   for (const Case& each : std::initializer_list<Case>{
-{254, "AAD9AA==", "uint8", "ICAgIAoAAP0A", "AAAAAAAAAAD9AAAAAAAAAA==", "/QAAAAAAAAAAAAAAAAAAAA=="},
-{255, "AAD+AA==", "uint8", "ICAgIAoAAP4A", "AAAAAAAAAAD+AAAAAAAAAA==", "/gAAAAAAAAAAAAAAAAAAAA=="},
-{256, "AAD/AA==", "uint8", "ICAgIAoAAP8A", "AAAAAAAAAAD/AAAAAAAAAA==", "/wAAAAAAAAAAAAAAAAAAAA=="},
-{257, "AAAAAAABAAA=", "uint16", "AAAAAAEAAA==", "AAAAAAAAAAAAAQAAAAAAAA==", "AAEAAAAAAAAAAAAAAAAAAA=="},
-{512, "AAAAAP8BAAA=", "uint16", "AAAA/wEAAA==", "AAAAAAAAAAD/AQAAAAAAAA==", "/wEAAAAAAAAAAAAAAAAAAA=="},
+           {254, "AAD9AA==", "uint8", "ICAgIAoAAP0A",
+            "AAAAAAAAAAD9AAAAAAAAAA==", "/QAAAAAAAAAAAAAAAAAAAA=="},
+           {255, "AAD+AA==", "uint8", "ICAgIAoAAP4A",
+            "AAAAAAAAAAD+AAAAAAAAAA==", "/gAAAAAAAAAAAAAAAAAAAA=="},
+           {256, "AAD/AA==", "uint8", "ICAgIAoAAP8A",
+            "AAAAAAAAAAD/AAAAAAAAAA==", "/wAAAAAAAAAAAAAAAAAAAA=="},
+           {257, "AAAAAAABAAA=", "uint16",
+            "AAAAAAEAAA==", "AAAAAAAAAAAAAQAAAAAAAA==", "AAEAAAAAAAAAAAAAAAAAAA=="},
+           {512, "AAAAAP8BAAA=", "uint16",
+            "AAAA/wEAAA==", "AAAAAAAAAAD/AQAAAAAAAA==", "/wEAAAAAAAAAAAAAAAAAAA=="},
        }) {
     SCOPED_TRACE(each.experts);
     const std::vector<ExpertId> ids = {static_cast<ExpertId>(each.experts - 1), 0};

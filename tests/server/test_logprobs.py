@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
 from harness.server import serve
-from server.calls import CHAT, COMPLETIONS, QUESTION, VOCABULARY, complete, distribution, log_softmax, pieces_of, stream
+from server.calls import (
+    CHAT,
+    COMPLETIONS,
+    QUESTION,
+    VOCABULARY,
+    complete,
+    distribution,
+    log_softmax,
+    pieces_of,
+    stream,
+)
 
 
 @pytest.fixture(scope="module")

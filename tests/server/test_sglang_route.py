@@ -161,7 +161,9 @@ def test_a_stream_is_cumulative_and_ends_with_the_whole_reply(server):
             meta, count = event["meta_info"], len(event["output_ids"])
             assert meta["finish_reason"] is None
             assert whole["text"].startswith(event["text"])
-            assert meta["output_token_logprobs"] == last["meta_info"]["output_token_logprobs"][:count]
+            assert (
+                meta["output_token_logprobs"] == last["meta_info"]["output_token_logprobs"][:count]
+            )
             assert kept_sets(meta) == kept_sets(last["meta_info"])[:count]
 
 

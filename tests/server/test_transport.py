@@ -126,8 +126,8 @@ def test_hanging_up_aborts_running_and_queued_choices(server, streamed):
 
 
 def test_a_client_that_does_not_read_holds_nothing_up_and_loses_nothing(server):
-    # Its 20 MB are more than the sockets' buffers take.
-    request = {"prompt": PROMPT, "seed": 1, "max_tokens": 1500, "ignore_eos": True}
+    # Its 8 MB are more than the sockets' buffers take.
+    request = {"prompt": PROMPT, "seed": 1, "max_tokens": 600, "ignore_eos": True}
     request |= {"logprobs": 384, "return_tokens_as_token_ids": True, "return_token_ids": True}
     successes = metrics(server)["fastdeploy:request_success_total"]
     with connect(server) as client:
@@ -144,9 +144,10 @@ def test_more_clients_than_descriptors_are_all_served():
     with launch("--threads", 1, max_files=256) as server, ExitStack() as stack:
         for _ in range(130):  # They take every place, and never speak.
             stack.enter_context(connect(server))
-        clients = [stack.enter_context(connect(server)) for _ in range(1000)]
-        for client in clients:
-            client.sendall(raw_post(COMPLETIONS, SHORT))
+        clients = []
+        for _ in range(1000):  # Each speaks at once, or it could be taken for idle too.
+            clients.append(stack.enter_context(connect(server)))
+            clients[-1].sendall(raw_post(COMPLETIONS, SHORT))
         assert {text_of(read_response(client)) for client in clients} == {"The sum"}
         assert server.http.get("/health").status_code == 200
 

@@ -75,7 +75,9 @@ def test_a_stream_joins_to_the_whole_reply(masking_server):
         pieces = pieces_of(events, choice["index"])
         for key in ("token_ids", "sampling_mask"):
             assert [item for piece in pieces for item in piece[key]] == choice[key]
-        assert [e for p in pieces for e in p["logprobs"]["content"]] == choice["logprobs"]["content"]
+        assert [e for p in pieces for e in p["logprobs"]["content"]] == choice["logprobs"][
+            "content"
+        ]
         assert pieces[-1]["finish_reason"] == "length"
 
 
@@ -88,7 +90,9 @@ def test_a_mask_holds_the_tokens_that_logprobs_are_normalised_over(server, maski
         expected = log_softmax(raw[kept] / 3)[kept.index(entry["token_id"])]
         assert entry["logprob"] == pytest.approx(expected, abs=1e-4)
 
-    assert complete(masking_server, prompt=IDS, **PARAMS)["sampling_mask"] == choice["sampling_mask"]
+    assert (
+        complete(masking_server, prompt=IDS, **PARAMS)["sampling_mask"] == choice["sampling_mask"]
+    )
     pieces = pieces_of(stream(masking_server, COMPLETIONS, prompt=IDS, **PARAMS), 0)
     assert [kept for piece in pieces for kept in piece["sampling_mask"]] == choice["sampling_mask"]
     assert complete(masking_server, top_k=0)["sampling_mask"] is None

@@ -148,8 +148,9 @@ std::string FormatHead(const Piece& piece, const Framing& framing) {
       fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n", response.status,
                   std::string_view(http::obsolete_reason(http::int_to_status(response.status))),
                   response.content_type, framing.keep_alive ? "keep-alive" : "close");
-  if (!piece.streamed)
+  if (!piece.streamed) {
     return head + fmt::format("Content-Length: {}\r\n\r\n", response.body.size());
+  }
   if (framing.chunked) head += "Transfer-Encoding: chunked\r\n";
   return head + "Cache-Control: no-cache\r\n\r\n";
 }
@@ -171,7 +172,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void CloseIfIdleSince(Clock::time_point time) {
-    if (idle_since_ && *idle_since_ <= time) Close();
+    if (!idle_since_ || *idle_since_ > time) return;
+    error_code ignored;
+    if (socket_.available(ignored) == 0) Close();  // Else a request has come and is not yet read.
   }
 
  private:
