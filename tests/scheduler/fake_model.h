@@ -1,5 +1,6 @@
 // A model made of hashes. Its outputs depend on every earlier slot of a sequence's pages, so a page
-// that is wrongly shared, copied or reused changes them.
+// that is wrongly shared, copied or reused changes them. Its draft layer checks that each of its own
+// slots holds what the tokens up to there would put in it.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -8,6 +9,7 @@
 #include <cmath>
 #include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/hash.h"
@@ -35,8 +37,9 @@ class FakeModel {
     return {static_cast<ExpertId>(state), static_cast<ExpertId>(state >> 16)};
   }
 
-  FakeModel(const StepLimits& limits, int pages)
-      : limits_(limits), slots_(Product(pages, kPageTokens)) {}
+  // It has a draft layer if the limits have drafts, which are right `right_percent` of the time.
+  FakeModel(const StepLimits& limits, int pages, int right_percent = 0)
+      : limits_(limits), right_percent_(right_percent), slots_(Product(pages, kPageTokens)) {}
 
   // Alters what later steps compute, as new weights would.
   void Perturb() { perturbation_ = 1; }
@@ -56,13 +59,21 @@ class FakeModel {
     probes_.assign(step.probes.size(), 0);
     kept_sets_.assign(Product(limits_.draws, KeptSetWords(kVocabulary)), 0);
     for (const Draw& draw : step.draws) RunDraw(step, draw);
-    return {draws_, tops_, probes_, kept_sets_, routes_};
+    drafts_.clear();
+    if (limits_.drafts > 0) WriteDraftSlots(step);
+    for (const Proposal& proposal : step.proposals) Propose(step, proposal);
+    return {draws_, tops_, probes_, kept_sets_, routes_, drafts_};
   }
 
   // Of the last step.
   std::vector<DrawResult>& draws() { return draws_; }
 
  private:
+  struct Slot {
+    uint64_t target = 0;
+    uint64_t draft = 0;
+  };
+
   static uint64_t SlotOf(uint64_t state, TokenId token) { return DeriveKey(state, token); }
 
   void CheckLimits(const Step& step) const {
@@ -73,14 +84,25 @@ class FakeModel {
     EXPECT_LE(step.draws.size(), limits_.draws);
     EXPECT_LE(step.edits.size(), limits_.edits);
     EXPECT_LE(step.probes.size(), limits_.probes);
+    EXPECT_LE(step.drafts, limits_.drafts);
+    EXPECT_EQ(step.drafts > 0, !step.proposals.empty());
+    EXPECT_EQ(step.successors.size(), limits_.drafts > 0 ? step.tokens.size() : 0);
   }
 
-  // A page that one range writes belongs to no other.
+  Slot& SlotAt(const Step& step, const Range& range, int position) {
+    EXPECT_LT(position, limits_.context);
+    const size_t index = range.first_page + position / kPageTokens;
+    if (&range != &step.ranges.back()) EXPECT_LT(index, (&range + 1)->first_page);
+    return slots_.at(Product(step.pages.at(index), kPageTokens) + position % kPageTokens);
+  }
+
+  // A page that one range writes belongs to no other, but for a draft layer's one repeated row.
   void CheckPages(const Step& step) const {
     for (const Range& range : step.ranges) {
       const int end = range.first_position + range.count;
       EXPECT_LE(end, limits_.context);
-      for (int i = range.first_position / kPageTokens; i < CeilDiv(end, kPageTokens); ++i) {
+      const int first = range.first_position + (limits_.drafts > 0 ? 1 : 0);
+      for (int i = first / kPageTokens; i < CeilDiv(end, kPageTokens); ++i) {
         EXPECT_EQ(std::ranges::count(step.pages, step.pages.at(range.first_page + i)), 1);
       }
     }
@@ -92,14 +114,56 @@ class FakeModel {
   void RunRange(const Step& step, const Range& range) {
     uint64_t state = 0;
     for (int position = 0; position < range.first_position + range.count; ++position) {
-      const PageId page = step.pages.at(range.first_page + position / kPageTokens);
-      uint64_t& slot = slots_.at(Product(page, kPageTokens) + position % kPageTokens);
+      uint64_t& slot = SlotAt(step, range, position).target;
       const bool is_row = position >= range.first_position;
       if (is_row) slot = SlotOf(state, step.tokens.at(states_.size())) + perturbation_;
       state = Mix64(state ^ slot);
       if (!is_row) continue;
       states_.push_back(state);
       for (ExpertId id : RouteOf(state)) routes_.push_back(id);
+    }
+  }
+
+  void WriteDraftSlots(const Step& step) {
+    int row = 0;
+    for (const Range& range : step.ranges) {
+      for (int i = 1; i <= range.count; ++i, ++row) {
+        const auto [token, draw] = step.successors.at(row);
+        if (draw >= 0) EXPECT_EQ(step.draws.at(draw).row, row);
+        SlotAt(step, range, range.first_position + i).draft =
+            SlotOf(states_[row], draw >= 0 ? draws_[draw].token : token);
+      }
+    }
+  }
+
+  void Propose(const Step& step, const Proposal& proposal) {
+    const Range& range = step.ranges.at(proposal.range);
+    const int last_draw = proposal.first_draw + proposal.verified;
+    int draw = proposal.first_draw;
+    while (draw < last_draw && draws_[draw].token == step.tokens.at(step.draws[draw].row + 1)) {
+      ++draw;
+    }
+    int position = range.first_position + range.count - (last_draw - draw);
+    uint64_t state = states_.at(step.draws.at(draw).row);
+    TokenId token = draws_[draw].token;
+    // Both layers' slots are the same function of the tokens up to them.
+    EXPECT_EQ(SlotAt(step, range, position).draft, SlotOf(state, token));
+    int wrong_slots = 0;
+    for (int earlier = 1; earlier < position; ++earlier) {
+      const Slot& slot = SlotAt(step, range, earlier);
+      wrong_slots += slot.draft != slot.target ? 1 : 0;
+    }
+    EXPECT_EQ(wrong_slots, 0);
+
+    for (int i = 0; i < step.drafts; ++i) {
+      if (i > 0) SlotAt(step, range, position).draft = 0;  // Provisional.
+      state = NextState(state, token);
+      const uint64_t noise = DeriveKey(proposal.noise_stream, ++position);
+      token = TokenOf(state, step.draws[draw].temperature > 0 ? noise : 0);
+      if (std::cmp_greater_equal(Mix64(state) % 100, right_percent_)) {
+        token = (token + 1) % kVocabulary;
+      }
+      drafts_.push_back(token);
     }
   }
 
@@ -126,14 +190,16 @@ class FakeModel {
   }
 
   StepLimits limits_;
+  int right_percent_;
   uint64_t perturbation_ = 0;
-  std::vector<uint64_t> slots_;
+  std::vector<Slot> slots_;
   std::vector<uint64_t> states_;
   std::vector<DrawResult> draws_;
   std::vector<TokenLogprob> tops_;
   std::vector<float> probes_;
   std::vector<uint32_t> kept_sets_;
   std::vector<ExpertId> routes_;
+  std::vector<TokenId> drafts_;
 };
 
 }  // namespace waybill

@@ -16,6 +16,8 @@ struct HarnessOptions {
   int draws = 8;
   int pages = 64;
   bool prefix_caching = true;
+  SpeculationOptions speculation;
+  int right_percent = 100;  // Of the draft layer's drafts.
 };
 
 // Prompts of one `theme` begin alike.
@@ -32,6 +34,7 @@ class Harness {
  public:
   static constexpr int kMostScores = 5;  // Of a draw's tops, or its probes, and so of a step's.
   static constexpr TokenId kSpecialToken = 39;
+  static constexpr int kFixedCost = 4;  // Of a step, in rows.
 
   explicit Harness(const HarnessOptions& options = {})
       : limits_{.rows = options.rows,
@@ -40,15 +43,17 @@ class Harness {
                 .draws = options.draws,
                 .edits = FakeModel::kVocabulary,
                 .probes = kMostScores,
-                .tops = kMostScores},
-        model_(limits_, options.pages),
+                .tops = kMostScores,
+                .drafts = options.speculation.model_drafts},
+        model_(limits_, options.pages, options.right_percent),
         scheduler_({.limits = limits_,
                     .pages = options.pages,
                     .prefix_caching = options.prefix_caching,
                     .vocabulary_size = FakeModel::kVocabulary,
                     .vocabulary = &vocabulary_,
                     .moe_layers = FakeModel::kMoeLayers,
-                    .top_k = FakeModel::kTopK}) {}
+                    .top_k = FakeModel::kTopK,
+                    .speculation = options.speculation}) {}
 
   RequestId Submit(Request request) {
     const RequestRules rules{.vocabulary = FakeModel::kVocabulary,
@@ -71,6 +76,7 @@ class Harness {
     const StepResult result = model_.Run(step);
     if (spoiled_draw >= 0) model_.draws().at(spoiled_draw).token = kNoToken;
     scheduler_.Commit(result, updates_);
+    scheduler_.NoteStepTime(kFixedCost + static_cast<double>(step.tokens.size()));
     rows_ += static_cast<int>(step.tokens.size());
     ++steps_;
     Collect();
