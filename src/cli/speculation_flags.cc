@@ -59,8 +59,8 @@ class Keys {
                    std::string_view reason = "") {
     const std::string word = Text(key).value_or(std::string(*words.begin()));
     if (std::ranges::count(words, word) > 0) return word;
-    Refuse(fmt::format("{}{}use {}", reason, reason.empty() ? "" : ", so ",
-                       fmt::join(words, " or ")));
+    Refuse(
+        fmt::format("{}{}use {}", reason, reason.empty() ? "" : ", so ", fmt::join(words, " or ")));
   }
 
   void Forbid(const std::string& key, std::string_view reason) {

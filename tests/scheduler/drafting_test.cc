@@ -1,4 +1,4 @@
-// Where drafts come from without a model, and how many of them a step gets.
+// Drafts in the scheduler: what becomes of them, where n-grams find them, and how many a step gets.
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
@@ -7,11 +7,133 @@
 #include <iostream>
 
 #include "base/hash.h"
+#include "harness.h"
 #include "scheduler/draft_controller.h"
 #include "scheduler/ngram_index.h"
 
 namespace waybill {
 namespace {
+
+SpeculationOptions Mtp(int drafts) {
+  return {.drafts = drafts, .model_drafts = drafts, .adaptive = false};
+}
+
+TEST(SpeculationTest, RightDraftsSaveStepsAndWrongOnesChangeNothing) {
+  for (const auto& [right_percent, steps] : {std::pair(100, 21), {0, 81}}) {
+    Harness harness({.speculation = Mtp(3), .right_percent = right_percent});
+    const Request request = FakeRequest(60, 81);
+    const Update& result = harness.Run(request);
+    EXPECT_TRUE(IsRight(result, request));
+    EXPECT_EQ(harness.steps(), steps);
+    EXPECT_EQ(result.drafts.accepted, 81 - steps);
+    EXPECT_EQ(harness.rows(), 60 + (steps - 1) + harness.stats().drafts.proposed);
+  }
+}
+
+TEST(SpeculationTest, EveryEndingCutsAnAcceptedRunAtEveryPlace) {
+  const Request endless = FakeRequest(50, 100);
+  const std::vector<ScoredToken> tokens = Harness().Run(endless).tokens;
+  for (int last = 1; last < 14; ++last) {
+    std::vector<Request> requests(4, endless);
+    requests[0].stop.token_ids = {tokens[last].token};
+    requests[1].stop.strings = {"><" + std::to_string(tokens[last].token)};
+    requests[2].stop = {.max_tokens = last + 2, .token_ids = {tokens[last].token}};
+    requests[3] = FakeRequest(kPageTokens - last, 100);  // Meets the context's end.
+    for (const Request& request : requests) {
+      const Update expected = Harness({.pages = 1}).Run(request);
+      Harness harness({.pages = 1, .speculation = Mtp(5)});
+      const Update& result = harness.Run(request);
+      EXPECT_EQ(result.finish, expected.finish);
+      EXPECT_EQ(result.tokens, expected.tokens);
+      EXPECT_EQ(result.trace, expected.trace);
+      if (expected.tokens.size() > 6) EXPECT_GE(result.drafts.accepted, 5);
+    }
+  }
+}
+
+TEST(SpeculationTest, AHitOrAForkAtAPagesEndRunsOneMoreRow) {
+  Harness harness({.speculation = Mtp(1)});
+  harness.Run(FakeRequest(200, 1));
+  Request parted = FakeRequest(129, 1);
+  parted.prompt.back() = (parted.prompt.back() + 1) % FakeModel::kVocabulary;
+  parted.n = 3;
+  EXPECT_EQ(harness.Run(parted).cached_tokens, 128);
+  EXPECT_EQ(harness.rows(), 200 + 3 * 2);
+}
+
+TEST(SpeculationTest, APromptThatFillsTheContextIsScored) {
+  Request request = FakeRequest(2 * kPageTokens, 0);
+  request.n = 2;
+  request.logprobs.prompt_start = 0;
+  EXPECT_TRUE(IsRight(Harness({.pages = 2, .speculation = Mtp(2)}).Run(request), request));
+}
+
+TEST(SpeculationTest, ABadDrawCountsOnlyIfItIsReached) {
+  for (const auto& [right_percent, reason] :
+       {std::pair(0, FinishReason::kLength), {100, FinishReason::kError}}) {
+    Harness harness({.speculation = Mtp(2), .right_percent = right_percent});
+    const RequestId id = harness.Submit(FakeRequest(5, 9));
+    harness.RunStep();
+    harness.RunStep(/*spoiled_draw=*/1);
+    harness.RunToEnd();
+    EXPECT_EQ(harness.Result(id).finish->reason, reason);
+  }
+}
+
+TEST(SpeculationTest, DraftsTakeNoOtherSequencesRow) {
+  Harness harness({.rows = 9, .draws = 9, .speculation = Mtp(5)});
+  for (int i = 0; i < 4; ++i) harness.Submit(FakeRequest(2, 50, i));
+  harness.RunStep();
+  EXPECT_EQ(harness.RunStep().ranges.size(), 4);
+  EXPECT_EQ(harness.stats().drafts.accepted, 4);
+}
+
+TEST(SpeculationTest, NgramsGoOnFromTheDraftLayersDraft) {
+  Harness harness(
+      {.speculation = {.drafts = 3, .model_drafts = 1, .min_ngram = 1, .adaptive = false}});
+  // Every token is followed by the next id here, whichever the draft layer proposes.
+  Request request = FakeRequest(FakeModel::kVocabulary + 2, 9);
+  for (int i = 0; TokenId& token : request.prompt) token = i++ % FakeModel::kVocabulary;
+  const std::vector<ScoredToken> output = Harness().Run(request).tokens;
+  harness.Submit(request);
+  harness.RunStep();
+  const TokenId draft = output[1].token;
+  EXPECT_EQ(harness.RunStep().tokens,
+            (std::vector{output[0].token, draft, (draft + 1) % FakeModel::kVocabulary,
+                         (draft + 2) % FakeModel::kVocabulary}));
+}
+
+TEST(SpeculationTest, TheCountFollowsAcceptance) {
+  for (int right_percent : {0, 100}) {
+    Harness harness(
+        {.speculation = {.drafts = 3, .model_drafts = 3}, .right_percent = right_percent});
+    const DraftCounts counts = harness.Run(FakeRequest(5, 600)).drafts;
+    const double drafts_a_step = static_cast<double>(counts.proposed) / counts.steps;
+    EXPECT_NEAR(drafts_a_step, right_percent == 0 ? 0 : 3, 0.5);
+  }
+}
+
+RC_GTEST_PROP(SpeculationTest, EditsForDraftsAreThoseThatAcceptingThemWouldGive, ()) {
+  Request given = FakeRequest(3, 20);
+  given.sampling = {.repetition_penalty = OneIn(2) ? 1.5f : 1,
+                    .presence_penalty = OneIn(2) ? 0.3f : 0,
+                    .frequency_penalty = OneIn(2) ? 0.7f : 0,
+                    .logit_bias = {{2, 0.1f}}};
+  given.stop = {.min_tokens = Between(0, 6), .token_ids = {1, 2}};
+  const CheckedRequest request = CheckRequest(given, {.vocabulary = 40, .context = 64}, 0);
+  LogitEdits before(request);
+  for (int i = Between(0, 4); i > 0; --i) before.Add(Between(0, 5));
+  LogitEdits after = before;
+  std::vector<TokenId> drafts(Between(0, kMaxDrafts));
+  for (TokenId& draft : drafts) after.Add(draft = Between(0, 5));
+  std::vector<LogitEdit> assumed(1);
+  std::vector<LogitEdit> actual(1);
+  before.AppendTo(assumed, drafts);
+  after.AppendTo(actual);
+  RC_ASSERT(std::ranges::equal(assumed, actual, [](const LogitEdit& a, const LogitEdit& b) {
+    return a.token == b.token && a.penalty == b.penalty && a.bias == b.bias;
+  }));
+}
 
 using Tokens = std::vector<TokenId>;
 
@@ -134,16 +256,23 @@ TEST(DraftControllerTest, NoLoadIsSlowerThanPlainStepsOrFarFromTheBestCount) {
   for (const Costs& costs : kDevices) {
     for (int most : {1, kMaxDrafts}) {
       for (int batch : {1, 2, 8, 33, 64, 256}) {
-        for (const Load& load : {Load{batch, 0, 0}, {batch, 0.15, 0.15}, {batch, 0.3, 0.3},
-                                 {batch, 0.5, 0.5}, {batch, 0.7, 0.7}, {batch, 0.9, 0},
-                                 {batch, 1, 1}, {batch, 0.2, 0.8, 0.5}, {batch, 0.7, 0.8, 0.3}}) {
+        for (const Load& load : {Load{batch, 0, 0},
+                                 {batch, 0.15, 0.15},
+                                 {batch, 0.3, 0.3},
+                                 {batch, 0.5, 0.5},
+                                 {batch, 0.7, 0.7},
+                                 {batch, 0.9, 0},
+                                 {batch, 1, 1},
+                                 {batch, 0.2, 0.8, 0.5},
+                                 {batch, 0.7, 0.8, 0.3}}) {
           Simulation simulation(costs, most);
           const double speedup = simulation.Speedup(load, 1000);
           const double share = speedup / simulation.BestSpeedup(load);
           // This leaves 2% for the draft layer's cache, which is written in plain steps too.
           EXPECT_TRUE(speedup > 0.97 && share > 0.85)
               << costs.name << ", at most " << most << ", batch " << batch << ", acceptance "
-              << load.first_rate << " of " << load.match_rate << ": " << speedup << ", " << share << " of the best";
+              << load.first_rate << " of " << load.match_rate << ": " << speedup << ", " << share
+              << " of the best";
           worst = std::min(worst, speedup);
           worst_share = std::min(worst_share, share);
         }
@@ -155,11 +284,17 @@ TEST(DraftControllerTest, NoLoadIsSlowerThanPlainStepsOrFarFromTheBestCount) {
 
 TEST(DraftControllerTest, FollowsChangesOfAcceptanceAndOfTheBatch) {
   Simulation simulation(kDevices[0], kMaxDrafts);
-  for (const Load& load : {Load{1, 0.9, 0.9}, {1, 0, 0}, {1, 0.9, 0.9}, {256, 0.1, 0.1},
-                           {64, 0.8, 0.8}, {64, 0, 0}, {1, 0.8, 0.8}}) {
+  for (const Load& load : {Load{1, 0.9, 0.9},
+                           {1, 0, 0},
+                           {1, 0.9, 0.9},
+                           {256, 0.1, 0.1},
+                           {64, 0.8, 0.8},
+                           {64, 0, 0},
+                           {1, 0.8, 0.8}}) {
     const double speedup = simulation.Speedup(load, 2000);
     EXPECT_GT(speedup, 0.95) << load.batch << " at " << load.first_rate;
-    EXPECT_GT(speedup, 0.85 * simulation.BestSpeedup(load)) << load.batch << " at " << load.first_rate;
+    EXPECT_GT(speedup, 0.85 * simulation.BestSpeedup(load))
+        << load.batch << " at " << load.first_rate;
   }
 }
 

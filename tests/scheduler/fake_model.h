@@ -1,6 +1,6 @@
 // A model made of hashes. Its outputs depend on every earlier slot of a sequence's pages, so a page
-// that is wrongly shared, copied or reused changes them. Its draft layer checks that each of its own
-// slots holds what the tokens up to there would put in it.
+// that is wrongly shared, copied or reused changes them. Its draft layer checks that each of its
+// own slots holds what the tokens up to there would put in it.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <rapidcheck.h>
+
 #include <map>
 #include <string>
 #include <utility>
@@ -27,6 +29,47 @@ inline Request FakeRequest(int prompt_size, int max_tokens, int theme = 0) {
     request.prompt.push_back(FakeModel::TokenOf(DeriveKey(theme, i), 0));
   }
   return request;
+}
+
+inline int Between(int least, int most) {
+  return *rc::gen::resize(100, rc::gen::inRange(least, most + 1));
+}
+inline bool OneIn(int n) { return Between(1, n) == n; }
+
+inline ScoredToken ExpectedScore(uint64_t state, TokenId token, int top, const Request& request) {
+  ScoredToken score{.token = token, .logprob = FakeModel::LogprobOf(state, token), .rank = 1};
+  for (TokenId i = 0; i < top; ++i) score.tops.push_back({i, FakeModel::LogprobOf(state, i)});
+  for (TokenId i : request.logprobs.probes) score.probes.push_back(FakeModel::LogprobOf(state, i));
+  return score;
+}
+
+// What the fake model gives a choice, worked out without a scheduler.
+inline Update Expected(const Request& request, int choice, size_t outputs) {
+  const LogprobOptions& logprobs = request.logprobs;
+  const int prompt_size = static_cast<int>(request.prompt.size());
+  Update expected{.trace = Trace(FakeModel::kMoeLayers, FakeModel::kTopK)};
+  uint64_t state = 0;
+  TokenId token = request.prompt[0];
+  for (int next = 1; std::cmp_less(next, prompt_size + outputs); ++next) {
+    state = FakeModel::NextState(state, token);
+    expected.trace->Append(FakeModel::RouteOf(state));
+    if (next < prompt_size) {
+      token = request.prompt[next];
+      if (choice > 0 || next < logprobs.prompt_start.value_or(prompt_size)) continue;
+      expected.prompt_scores.push_back(ExpectedScore(state, token, logprobs.prompt_top, request));
+    } else {
+      token = FakeModel::TokenOf(state, NoiseKey(*request.sampling.seed, choice, next));
+      expected.tokens.push_back(ExpectedScore(state, token, logprobs.top, request));
+      if (logprobs.kept_sets) expected.tokens.back().kept_set = {token};
+    }
+  }
+  return expected;
+}
+
+inline bool IsRight(const Update& result, const Request& request) {
+  const Update expected = Expected(request, result.choice, result.tokens.size());
+  return result.tokens == expected.tokens && result.prompt_scores == expected.prompt_scores &&
+         result.trace == expected.trace;
 }
 
 // A scheduler on a FakeModel, with the updates of each choice joined. Token t reads "<t>".

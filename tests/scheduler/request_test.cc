@@ -104,7 +104,9 @@ using EditTable = std::map<TokenId, std::pair<float, float>>;
 
 EditTable TableOf(const LogitEdits& edits) {
   EditTable table;
-  for (const LogitEdit& edit : edits.edits()) {
+  std::vector<LogitEdit> list;
+  edits.AppendTo(list);
+  for (const LogitEdit& edit : list) {
     EXPECT_TRUE(table.try_emplace(edit.token, edit.penalty, edit.bias).second);
   }
   return table;
@@ -130,7 +132,7 @@ TEST(LogitEditsTest, ANeutralRequestHasNone) {
   const CheckedRequest request = Check({.prompt = {1}});
   LogitEdits edits(request);
   edits.Add(3);
-  EXPECT_TRUE(edits.edits().empty());
+  EXPECT_TRUE(TableOf(edits).empty());
 }
 
 std::string AnyText(int least, int most) {

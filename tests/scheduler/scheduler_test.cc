@@ -8,47 +8,6 @@
 namespace waybill {
 namespace {
 
-int Between(int least, int most) {
-  return *rc::gen::resize(100, rc::gen::inRange(least, most + 1));
-}
-bool OneIn(int n) { return Between(1, n) == n; }
-
-ScoredToken ExpectedScore(uint64_t state, TokenId token, int top, const Request& request) {
-  ScoredToken score{.token = token, .logprob = FakeModel::LogprobOf(state, token), .rank = 1};
-  for (TokenId i = 0; i < top; ++i) score.tops.push_back({i, FakeModel::LogprobOf(state, i)});
-  for (TokenId i : request.logprobs.probes) score.probes.push_back(FakeModel::LogprobOf(state, i));
-  return score;
-}
-
-// What the fake model gives a choice, worked out without a scheduler.
-Update Expected(const Request& request, int choice, size_t outputs) {
-  const LogprobOptions& logprobs = request.logprobs;
-  const int prompt_size = static_cast<int>(request.prompt.size());
-  Update expected{.trace = Trace(FakeModel::kMoeLayers, FakeModel::kTopK)};
-  uint64_t state = 0;
-  TokenId token = request.prompt[0];
-  for (int next = 1; std::cmp_less(next, prompt_size + outputs); ++next) {
-    state = FakeModel::NextState(state, token);
-    expected.trace->Append(FakeModel::RouteOf(state));
-    if (next < prompt_size) {
-      token = request.prompt[next];
-      if (choice > 0 || next < logprobs.prompt_start.value_or(prompt_size)) continue;
-      expected.prompt_scores.push_back(ExpectedScore(state, token, logprobs.prompt_top, request));
-    } else {
-      token = FakeModel::TokenOf(state, NoiseKey(*request.sampling.seed, choice, next));
-      expected.tokens.push_back(ExpectedScore(state, token, logprobs.top, request));
-      if (logprobs.kept_sets) expected.tokens.back().kept_set = {token};
-    }
-  }
-  return expected;
-}
-
-bool IsRight(const Update& result, const Request& request) {
-  const Update expected = Expected(request, result.choice, result.tokens.size());
-  return result.tokens == expected.tokens && result.prompt_scores == expected.prompt_scores &&
-         result.trace == expected.trace;
-}
-
 Request AnyRequest(int context) {
   // Mostly beside a page's boundary.
   const int size = OneIn(3) ? Between(1, context) : Between(0, 4) * kPageTokens + Between(-1, 2);
@@ -73,7 +32,8 @@ Request AnyRequest(int context) {
 SpeculationOptions AnySpeculation() {
   if (OneIn(4)) return {};
   const int drafts = Between(1, kMaxDrafts);
-  return {.drafts = drafts, .model_drafts = Between(0, drafts), .min_ngram = 1, .adaptive = OneIn(4)};
+  return {
+      .drafts = drafts, .model_drafts = Between(0, drafts), .min_ngram = 1, .adaptive = OneIn(4)};
 }
 
 RC_GTEST_PROP(SchedulerTest, AnyLoadGivesRightAnswersAndReturnsEveryPage, ()) {
@@ -82,8 +42,8 @@ RC_GTEST_PROP(SchedulerTest, AnyLoadGivesRightAnswersAndReturnsEveryPage, ()) {
                    .draws = Between(1, 30),
                    .pages = *rc::gen::element(1, 2, 3, 5, 8, 30),
                    .prefix_caching = OneIn(2),
-.speculation = AnySpeculation(),
-.right_percent = *rc::gen::element(0, 70, 100)});
+                   .speculation = AnySpeculation(),
+                   .right_percent = *rc::gen::element(0, 70, 100)});
   std::map<RequestId, Request> requests;
   std::set<RequestId> aborted;
   for (int left = Between(1, 8); left > 0; --left) {
@@ -274,125 +234,6 @@ TEST(SchedulerTest, SpecialTokensAreSearchedOnlyIfTheyAreKept) {
   EXPECT_EQ(Harness().Run(request).finish->reason, FinishReason::kLength);
   request.stop.skip_special_tokens = false;
   EXPECT_EQ(Harness().Run(request).finish->reason, FinishReason::kStopString);
-}
-
-SpeculationOptions Mtp(int drafts) {
-  return {.drafts = drafts, .model_drafts = drafts, .adaptive = false};
-}
-
-TEST(SpeculationTest, RightDraftsSaveStepsAndWrongOnesChangeNothing) {
-  for (const auto& [right_percent, steps] : {std::pair(100, 21), {0, 81}}) {
-    Harness harness({.speculation = Mtp(3), .right_percent = right_percent});
-    const Request request = FakeRequest(60, 81);
-    const Update& result = harness.Run(request);
-    EXPECT_TRUE(IsRight(result, request));
-    EXPECT_EQ(harness.steps(), steps);
-    EXPECT_EQ(result.drafts.accepted, 81 - steps);
-    EXPECT_EQ(harness.rows(), 60 + (steps - 1) + harness.stats().drafts.proposed);
-  }
-}
-
-TEST(SpeculationTest, EveryEndingCutsAnAcceptedRunAtEveryPlace) {
-  const Request endless = FakeRequest(50, 100);
-  const std::vector<ScoredToken> tokens = Harness().Run(endless).tokens;
-  for (int last = 1; last < 14; ++last) {
-    std::vector<Request> requests(4, endless);
-    requests[0].stop.token_ids = {tokens[last].token};
-    requests[1].stop.strings = {"><" + std::to_string(tokens[last].token)};
-    requests[2].stop = {.max_tokens = last + 2, .token_ids = {tokens[last].token}};
-    requests[3] = FakeRequest(kPageTokens - last, 100);  // Meets the context's end.
-    for (const Request& request : requests) {
-      const Update expected = Harness({.pages = 1}).Run(request);
-      Harness harness({.pages = 1, .speculation = Mtp(5)});
-      const Update& result = harness.Run(request);
-      EXPECT_EQ(result.finish, expected.finish);
-      EXPECT_EQ(result.tokens, expected.tokens);
-      EXPECT_EQ(result.trace, expected.trace);
-      if (expected.tokens.size() > 6) EXPECT_GE(result.drafts.accepted, 5);
-    }
-  }
-}
-
-TEST(SpeculationTest, AHitOrAForkAtAPagesEndRunsOneMoreRow) {
-  Harness harness({.speculation = Mtp(1)});
-  harness.Run(FakeRequest(200, 1));
-  Request parted = FakeRequest(129, 1);
-  parted.prompt.back() = (parted.prompt.back() + 1) % FakeModel::kVocabulary;
-  parted.n = 3;
-  EXPECT_EQ(harness.Run(parted).cached_tokens, 128);
-  EXPECT_EQ(harness.rows(), 200 + 3 * 2);
-}
-
-TEST(SpeculationTest, APromptThatFillsTheContextIsScored) {
-  Request request = FakeRequest(2 * kPageTokens, 0);
-  request.n = 2;
-  request.logprobs.prompt_start = 0;
-  EXPECT_TRUE(IsRight(Harness({.pages = 2, .speculation = Mtp(2)}).Run(request), request));
-}
-
-TEST(SpeculationTest, ABadDrawCountsOnlyIfItIsReached) {
-  for (const auto& [right_percent, reason] :
-       {std::pair(0, FinishReason::kLength), {100, FinishReason::kError}}) {
-    Harness harness({.speculation = Mtp(2), .right_percent = right_percent});
-    const RequestId id = harness.Submit(FakeRequest(5, 9));
-    harness.RunStep();
-    harness.RunStep(/*spoiled_draw=*/1);
-    harness.RunToEnd();
-    EXPECT_EQ(harness.Result(id).finish->reason, reason);
-  }
-}
-
-TEST(SpeculationTest, DraftsTakeNoOtherSequencesRow) {
-  Harness harness({.rows = 9, .draws = 9, .speculation = Mtp(5)});
-  for (int i = 0; i < 4; ++i) harness.Submit(FakeRequest(2, 50, i));
-  harness.RunStep();
-  EXPECT_EQ(harness.RunStep().ranges.size(), 4);
-  EXPECT_EQ(harness.stats().drafts.accepted, 4);
-}
-
-TEST(SpeculationTest, NgramsGoOnFromTheDraftLayersDraft) {
-  Harness harness({.speculation = {.drafts = 3, .model_drafts = 1, .min_ngram = 1, .adaptive = false}});
-  // Every token is followed by the next id here, whichever the draft layer proposes.
-  Request request = FakeRequest(FakeModel::kVocabulary + 2, 9);
-  for (int i = 0; TokenId& token : request.prompt) token = i++ % FakeModel::kVocabulary;
-  const std::vector<ScoredToken> output = Harness().Run(request).tokens;
-  harness.Submit(request);
-  harness.RunStep();
-  const TokenId draft = output[1].token;
-  EXPECT_EQ(harness.RunStep().tokens,
-            (std::vector{output[0].token, draft, (draft + 1) % FakeModel::kVocabulary,
-                         (draft + 2) % FakeModel::kVocabulary}));
-}
-
-TEST(SpeculationTest, TheCountFollowsAcceptance) {
-  for (int right_percent : {0, 100}) {
-    Harness harness({.speculation = {.drafts = 3, .model_drafts = 3}, .right_percent = right_percent});
-    const DraftCounts counts = harness.Run(FakeRequest(5, 600)).drafts;
-    const double drafts_a_step = static_cast<double>(counts.proposed) / counts.steps;
-    EXPECT_NEAR(drafts_a_step, right_percent == 0 ? 0 : 3, 0.5);
-  }
-}
-
-RC_GTEST_PROP(SpeculationTest, EditsForDraftsAreThoseThatAcceptingThemWouldGive, ()) {
-  Request given = FakeRequest(3, 20);
-  given.sampling = {.repetition_penalty = OneIn(2) ? 1.5f : 1,
-                    .presence_penalty = OneIn(2) ? 0.3f : 0,
-                    .frequency_penalty = OneIn(2) ? 0.7f : 0,
-                    .logit_bias = {{2, 0.1f}}};
-  given.stop = {.min_tokens = Between(0, 6), .token_ids = {1, 2}};
-  const CheckedRequest request = CheckRequest(given, {.vocabulary = 40, .context = 64}, 0);
-  LogitEdits before(request);
-  for (int i = Between(0, 4); i > 0; --i) before.Add(Between(0, 5));
-  LogitEdits after = before;
-  std::vector<TokenId> drafts(Between(0, kMaxDrafts));
-  for (TokenId& draft : drafts) after.Add(draft = Between(0, 5));
-  std::vector<LogitEdit> assumed(1);
-  std::vector<LogitEdit> actual(1);
-  before.AppendTo(assumed, drafts);
-  after.AppendTo(actual);
-  RC_ASSERT(std::ranges::equal(assumed, actual, [](const LogitEdit& a, const LogitEdit& b) {
-    return a.token == b.token && a.penalty == b.penalty && a.bias == b.bias;
-  }));
 }
 
 }  // namespace
