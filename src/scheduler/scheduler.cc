@@ -158,6 +158,7 @@ void Scheduler::Commit(const StepResult& result, std::vector<Update>& updates) {
 void Scheduler::CommitEntry(const StepPlan::Entry& entry, const StepResult& result,
                             std::vector<Update>& updates) {
   Sequence& sequence = *entry.sequence;
+  const bool has_output = sequence.generated() > 0;
   const std::optional<int> accepted = TakeDraws(entry, result);
   if (!accepted) {
     pager_.Withdraw(sequence);
@@ -177,7 +178,8 @@ void Scheduler::CommitEntry(const StepPlan::Entry& entry, const StepResult& resu
   residence.computed += rows;
   pager_.Share(sequence);
 
-  if (entry.decoding) CountDrafts(sequence, entry.verified, *accepted);
+  if (has_output && entry.draws.count > 0) CountDrafts(sequence, entry.verified, *accepted);
+  if (controller_ && entry.decoding) controller_->NoteAccepted(*accepted);
   residence.drafts.clear();
   if (entry.proposal >= 0) {
     const size_t count = plan_.step().drafts;
@@ -217,7 +219,6 @@ void Scheduler::CountDrafts(Sequence& sequence, int proposed, int accepted) {
     counts->proposed += proposed;
     counts->accepted += accepted;
   }
-  if (controller_) controller_->NoteAccepted(accepted);
 }
 
 void Scheduler::Report(Sequence& sequence, std::vector<Update>& updates) {

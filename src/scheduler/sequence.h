@@ -54,6 +54,7 @@ class Sequence {
   std::span<const TokenId> tokens() const { return tokens_; }
   int size() const { return static_cast<int>(tokens_.size()); }
   const LogitEdits& edits() const { return edits_; }
+  int generated() const { return size() - static_cast<int>(request().prompt.size()); }
   int tokens_left() const { return *request().stop.max_tokens - generated(); }
   bool finished() const { return finish_.has_value(); }
 
@@ -89,7 +90,6 @@ class Sequence {
   Update TakeUpdate();
 
  private:
-  int generated() const { return size() - static_cast<int>(request().prompt.size()); }
   std::optional<Finish> FindEnding(TokenId token, const Vocabulary* vocabulary);
 
   ScheduledJob* job_;

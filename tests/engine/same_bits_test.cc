@@ -11,6 +11,7 @@
 #include "engine/engine.h"
 #include "small_models.h"
 #include "support/backends.h"
+#include "text/tokenizer.h"
 
 namespace waybill {
 namespace {
@@ -31,16 +32,79 @@ Axis AxisOf(std::string_view name, Field EngineOptions::* field, const std::vect
   return axis;
 }
 
+using Results = std::vector<std::vector<Completion>>;
+
+// Drafts from the answers of an earlier run, since random weights make poor ones.
+class Oracle {
+ public:
+  void Learn(const std::vector<Request>& requests, const Results& results) {
+    for (size_t i = 0; i < requests.size(); ++i) {
+      for (const Completion& choice : results[i]) {
+        Answer& answer = answers_.emplace_back(requests[i].prompt, choice.choice);
+        for (const ScoredToken& drawn : choice.tokens) answer.tokens.push_back(drawn.token);
+      }
+    }
+  }
+
+  // Its draft is wrong at one position in `period`, or never if that is 0. The last token repeats.
+  Proposer Spoiled(int period) const {
+    return [this, period](std::span<const TokenId> tokens, int choice) {
+      const std::vector<TokenId>& answer = Find(tokens, choice);
+      std::vector<TokenId> drafts;
+      for (size_t at = tokens.size(); drafts.size() < kMaxDrafts; ++at) {
+        const TokenId right = answer[std::min(at, answer.size() - 1)];
+        drafts.push_back(period > 0 && Mix64(at) % period == 0 ? (right == 0 ? 1 : 0) : right);
+      }
+      return drafts;
+    };
+  }
+
+ private:
+  struct Answer {
+    std::vector<TokenId> tokens;  // With the prompt.
+    int choice = 0;
+  };
+
+  const std::vector<TokenId>& Find(std::span<const TokenId> tokens, int choice) const {
+    for (const Answer& answer : answers_) {
+      if (answer.choice == choice && answer.tokens.size() > tokens.size() &&
+          std::equal(tokens.begin(), tokens.end(), answer.tokens.begin())) {
+        return answer.tokens;
+      }
+    }
+    throw std::runtime_error("a choice has left its reference");
+  }
+
+  std::vector<Answer> answers_;
+};
+
+Axis DraftAxis(const Oracle& oracle) {
+  const std::pair<const char*, SpeculationOptions> kinds[] = {
+      {"none", {}},
+      {"right", {.drafts = 3, .model_drafts = 3, .adaptive = false, .proposer = oracle.Spoiled(0)}},
+      {"wrong", {.drafts = 1, .model_drafts = 1, .adaptive = false, .proposer = oracle.Spoiled(1)}},
+      {"mixed", {.drafts = 5, .adaptive = false, .proposer = oracle.Spoiled(3)}},
+      {"own", {.drafts = 4, .model_drafts = 2, .min_ngram = 1}},
+  };
+  Axis axis;
+  for (const auto& kind : kinds) {
+    axis.push_back({fmt::format("drafts={}", kind.first),
+                    [kind](EngineOptions& options) { options.speculation = kind.second; }});
+  }
+  return axis;
+}
+
 constexpr int kTightPool = 12 * kPageTokens;
 
 // The first settings make the reference: one sequence at a time, nothing cached or pre-empted.
-std::vector<Axis> Axes(bool on_gpu) {
+std::vector<Axis> Axes(bool on_gpu, const Oracle& oracle) {
   using Options = EngineOptions;
   std::vector<Axis> axes = {
       AxisOf("batch", &Options::max_num_seqs, std::vector{1, 5, 96}),
       AxisOf("chunk", &Options::max_num_batched_tokens, std::vector{200, 37, 2048}),
       AxisOf("prefix_cache", &Options::prefix_caching, std::vector{false, true}),
       AxisOf("pool", &Options::max_total_tokens, std::vector{16'384, kTightPool}),
+      DraftAxis(oracle),
   };
   if (on_gpu) {
     axes.push_back(AxisOf("graphs", &Options::graphs, std::vector{false, true}));
@@ -117,14 +181,13 @@ std::vector<Request> Workload() {
   return requests;
 }
 
-using Results = std::vector<std::vector<Completion>>;
-
 void ExpectEqual(const Results& results, const Results& reference) {
   for (size_t i = 0; i < reference.size(); ++i) {
     for (const Completion& expected : reference[i]) {
       SCOPED_TRACE(fmt::format("request {}, choice {}", i, expected.choice));
       const Completion& actual = results[i].at(expected.choice);
       ASSERT_EQ(actual.finish->error, "");
+      ASSERT_TRUE(actual.finish == expected.finish);
       ASSERT_TRUE(actual.trace == expected.trace);
       ASSERT_TRUE(actual.prompt_scores == expected.prompt_scores);
       ASSERT_TRUE(actual.tokens == expected.tokens);
@@ -152,7 +215,14 @@ void ExpectWholeAndVaried(const Results& results, const std::vector<Request>& re
   EXPECT_EQ(used.size(), experts);
 }
 
-void ExpectTheSettingsMattered(const EngineOptions& options, const EngineStats& stats) {
+void ExpectTheSettingsMattered(const std::string& settings, const EngineOptions& options,
+                               const EngineStats& stats) {
+  const auto has = [&](const char* drafts) { return settings.find(drafts) != std::string::npos; };
+  if (!has("drafts=own")) {  // Whose count depends on the clock.
+    EXPECT_EQ(stats.drafts.accepted > 0, has("drafts=right") || has("drafts=mixed"));
+    EXPECT_EQ(stats.drafts.accepted < stats.drafts.proposed,
+              has("drafts=wrong") || has("drafts=mixed"));
+  }
   EXPECT_EQ(stats.cached_tokens > 0, options.prefix_caching);
   EXPECT_EQ(stats.preemptions > 0,
             options.max_total_tokens == kTightPool && options.max_num_seqs > 1);
@@ -178,7 +248,8 @@ class SameBitsTest : public BackendTest {
 
  private:
   static void RunMatrix(EngineOptions options, uint64_t seed) {
-    const std::vector<Axis> axes = Axes(on_gpu());
+    Oracle oracle;
+    const std::vector<Axis> axes = Axes(on_gpu(), oracle);
     const std::vector<Request> requests = Workload();
     Results reference;
     for (const Combination& combination : CoverPairs(axes, seed)) {
@@ -192,10 +263,11 @@ class SameBitsTest : public BackendTest {
       const Results results = Complete(*engine, requests);
       if (reference.empty()) {
         reference = results;
+        oracle.Learn(requests, reference);
         ExpectWholeAndVaried(reference, requests, engine->info().shape.experts);
       }
       ExpectEqual(results, reference);
-      ExpectTheSettingsMattered(options, engine->Stats());
+      ExpectTheSettingsMattered(settings, options, engine->Stats());
     }
   }
 };
@@ -208,6 +280,52 @@ TEST_P(SameBitsTest, Wfp8afp8) { Check("wfp8afp8"); }
 TEST_P(SameBitsTest, W4a8) {
   if (on_gpu()) GTEST_SKIP() << "w4a8 is a scheme of the CPU";
   Check("w4a8");
+}
+
+// On the embedded model, whose tokenizer lets it have stop strings.
+TEST_P(SameBitsTest, EveryEndingInsideARunOfAcceptedDrafts) {
+  EngineOptions options{.model = "models/sums",
+                        .device = on_gpu() ? DeviceChoice::kCuda : DeviceChoice::kCpu,
+                        .max_model_len = 2 * kPageTokens,
+                        .max_num_seqs = 8,
+                        .threads = 1,
+                        .record_routes = true};
+  const auto plain = MakeEngine(options);
+  std::vector<Request> requests;
+  for (int n = 1; n <= 8; ++n) {
+    const auto add = [&](int prompt_size) -> Request& {
+      requests.push_back(SmallRequest(prompt_size, 1000, static_cast<int>(requests.size())));
+      requests.back().sampling.seed = n;
+      return requests.back();
+    };
+    add(*options.max_model_len - n);
+    Request& until_eos = add(kPageTokens - 4);
+    until_eos.stop = {.min_tokens = n};
+    until_eos.sampling.logit_bias = {{plain->info().eos_tokens.at(0), 100}};
+    add(kPageTokens - 4).stop.max_tokens = 20;
+  }
+  const Results uncut = Complete(*plain, requests);
+  Oracle oracle;
+  oracle.Learn(requests, uncut);
+  for (size_t i = 2; i < requests.size(); i += 3) {
+    const TokenId last = uncut[i][0].tokens.at(1 + i / 3).token;
+    requests[i].stop.strings.emplace_back(plain->info().tokenizer->vocabulary().Bytes(last));
+    requests[i].stop.skip_special_tokens = false;
+  }
+  const Results reference = Complete(*plain, requests);
+
+  options.speculation = {
+      .drafts = 5, .model_drafts = 5, .adaptive = false, .proposer = oracle.Spoiled(0)};
+  const Results results = Complete(*MakeEngine(options), requests);
+  ExpectEqual(results, reference);
+  std::set<FinishReason> cut_runs;
+  for (const auto& choices : results) {
+    const int later_tokens = static_cast<int>(choices[0].tokens.size()) - 1;
+    EXPECT_EQ(choices[0].drafts.steps, CeilDiv(later_tokens, 6));
+    if (later_tokens % 6 > 1) cut_runs.insert(choices[0].finish->reason);
+  }
+  EXPECT_EQ(cut_runs,
+            (std::set{FinishReason::kStopToken, FinishReason::kStopString, FinishReason::kLength}));
 }
 
 INSTANTIATE_TEST_SUITE_P(, SameBitsTest, EachBackend(), BackendName());

@@ -46,7 +46,7 @@ TEST(SpeculationTest, EveryEndingCutsAnAcceptedRunAtEveryPlace) {
       EXPECT_EQ(result.finish, expected.finish);
       EXPECT_EQ(result.tokens, expected.tokens);
       EXPECT_EQ(result.trace, expected.trace);
-      if (expected.tokens.size() > 6) EXPECT_GE(result.drafts.accepted, 5);
+      EXPECT_EQ(result.drafts.steps, CeilDiv(static_cast<int>(expected.tokens.size()) - 1, 6));
     }
   }
 }
@@ -114,7 +114,7 @@ TEST(SpeculationTest, TheCountFollowsAcceptance) {
 }
 
 RC_GTEST_PROP(SpeculationTest, EditsForDraftsAreThoseThatAcceptingThemWouldGive, ()) {
-  Request given = FakeRequest(3, 20);
+  Request given{.prompt = {0, 1, 3}};
   given.sampling = {.repetition_penalty = OneIn(2) ? 1.5f : 1,
                     .presence_penalty = OneIn(2) ? 0.3f : 0,
                     .frequency_penalty = OneIn(2) ? 0.7f : 0,

@@ -92,7 +92,7 @@ class FakeModel {
   Slot& SlotAt(const Step& step, const Range& range, int position) {
     EXPECT_LT(position, limits_.context);
     const size_t index = range.first_page + position / kPageTokens;
-    if (&range != &step.ranges.back()) EXPECT_LT(index, (&range + 1)->first_page);
+    EXPECT_TRUE(&range == &step.ranges.back() || std::cmp_less(index, (&range + 1)->first_page));
     return slots_.at(Product(step.pages.at(index), kPageTokens) + position % kPageTokens);
   }
 
@@ -129,7 +129,7 @@ class FakeModel {
     for (const Range& range : step.ranges) {
       for (int i = 1; i <= range.count; ++i, ++row) {
         const auto [token, draw] = step.successors.at(row);
-        if (draw >= 0) EXPECT_EQ(step.draws.at(draw).row, row);
+        EXPECT_TRUE(draw < 0 || step.draws.at(draw).row == row);
         SlotAt(step, range, range.first_position + i).draft =
             SlotOf(states_[row], draw >= 0 ? draws_[draw].token : token);
       }
