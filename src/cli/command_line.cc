@@ -12,6 +12,7 @@
 
 #include "base/errors.h"
 #include "cli/foreign_flags.h"
+#include "device/step.h"
 #include "replay/config.h"
 
 namespace waybill {
@@ -129,6 +130,28 @@ void AddBatchingFlags(CLI::App& app, EngineOptions& engine) {
       ->disable_flag_override();
 }
 
+void AddSpeculationFlags(CLI::App& app, SpeculationFlags& flags) {
+  app.option_defaults()->group("Speculation");
+  CLI::Option* config =
+      app.add_option("--speculative-config", flags.config,
+                     R"(Verifies several tokens a step, as in {"method": "mtp"} or "ngram")")
+          ->type_name("JSON");
+  CLI::Option* algorithm =
+      app.add_option("--speculative-algorithm", flags.algorithm,
+                     "The same in SGLang's words: EAGLE or NEXTN for mtp, or NGRAM")
+          ->transform(CLI::IsMember({"EAGLE", "NEXTN", "NGRAM"}, CLI::ignore_case).description(""))
+          ->excludes(config);
+  app.add_option("--speculative-num-steps", flags.steps, "The most drafts a step")
+      ->check(Between(1, kMaxDrafts))
+      ->needs(algorithm);
+  app.add_option("--speculative-num-draft-tokens", flags.draft_tokens, "Or that number plus one")
+      ->check(Between(2, kMaxDrafts + 1))
+      ->needs(algorithm);
+  app.add_option("--speculative-draft-model-path", flags.draft_model,
+                 "The draft layer's folder, if it has its own")
+      ->needs(algorithm);
+}
+
 void AddLogprobsMode(CLI::App& app, LogprobMode& mode) {
   AddChoice(app, "--logprobs-mode", mode,
             {{"raw_logprobs", LogprobMode::kRaw}, {"processed_logprobs", LogprobMode::kProcessed}},
@@ -221,6 +244,7 @@ void AddServe(CLI::App& program, CommandLine& line) {
   AddServerFlags(app, line);
   AddRolloutFlags(app, line);
   AddBatchingFlags(app, line.engine);
+  AddSpeculationFlags(app, line.speculation);
   AddDeviceFlags(app, line.engine);
   AddForeignFlags(app);
   app.callback([&] { line.command = Command::kServe; });
@@ -274,6 +298,7 @@ void AddGenerate(CLI::App& program, CommandLine& line) {
   AddSamplingFlags(app, line.generate);
   AddModelFlags(app, line);
   AddBatchingFlags(app, line.engine);
+  AddSpeculationFlags(app, line.speculation);
   AddDeviceFlags(app, line.engine);
   app.callback([&line, prompt] {
     line.command = Command::kGenerate;
@@ -349,6 +374,7 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
     throw ConfigError(error.what());
   }
   RefuseLeftovers(program);
+  ApplySpeculationFlags(line.speculation, line.model, line.engine);
   line.hub.weights = !line.engine.dummy_weights;
   return line;
 }

@@ -6,6 +6,7 @@
 
 #include "checkpoint/hub.h"
 #include "cli/generate.h"
+#include "cli/speculation_flags.h"
 #include "engine/options.h"
 #include "server/server.h"
 
@@ -21,6 +22,7 @@ struct CommandLine {
   std::string log_level = "warning";
   HubOptions hub;
   EngineOptions engine;
+  SpeculationFlags speculation;  // Already applied to `engine`.
   ServerOptions server;
   GenerateOptions generate;
 };

@@ -12,7 +12,6 @@ namespace waybill {
 namespace {
 
 constexpr std::string_view kOneRank = "waybill runs on one device; use 1";
-constexpr std::string_view kNoSpeculation = "waybill does not speculate; leave it out";
 constexpr std::string_view kNoUpdates = "weights stay as they were loaded; leave it out";
 constexpr std::string_view kNoParsers = "replies carry the model's text unparsed; leave it out";
 
@@ -28,9 +27,7 @@ constexpr auto kFlags = std::to_array<ForeignFlag>({
     {"--data-parallel-size,--dp-size,--dp,-dp", true, kOneRank, {"1"}},
     {"--ep-size,--ep", true, kOneRank, {"1"}},
     {"--use-internode-ll-two-stage", false, "waybill runs on one device; leave it out"},
-    {"--speculative-config", true, kNoSpeculation},
-    {"--speculative-algorithm", true, kNoSpeculation},
-    {"--speculative-num-steps", true, kNoSpeculation},
+    {"--speculative-eagle-topk", true, "drafts form a chain, not a tree; use 1", {"1"}},
     {"--dynamic-load-weight", false, kNoUpdates},
     {"--enable-sleep-mode", false, kNoUpdates},
     {"--enable-memory-saver", false, kNoUpdates},

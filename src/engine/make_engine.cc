@@ -26,7 +26,7 @@ class LoadedModel {
     if (options.dummy_weights) {
       decoder_.Randomize();
     } else {
-      decoder_.Load(options.model);
+      decoder_.Load(options.model, options.draft_model);
     }
     cache_ = device_->Allocate(ArenaTag::kCache, plan.pages * device_->PageBytes(config.shape));
     executor_ = device_->MakeExecutor(config.shape, plan.limits);
@@ -129,7 +129,8 @@ void LogPlan(const EngineInfo& info, const ModelNeeds& needs) {
 std::unique_ptr<Engine> MakeEngine(const EngineOptions& options) {
   CheckOptions(options);
   const ModelConfig config = ReadModelConfig(
-      options.model, ParseQuantization(options.quantization, options.quant_group_size));
+      options.model, ParseQuantization(options.quantization, options.quant_group_size),
+      options.speculation.uses_draft_layer());
   CheckRecording(options, config);
   const bool on_gpu = UsesGpu(options.device);
   std::unique_ptr<Device> device = MakeDevice(options, on_gpu);

@@ -49,6 +49,10 @@ void AddFastDeploy(Readings& out, const EngineStats& engine) {
   out.Counter("fastdeploy:prompt_tokens_total", "Prompt tokens.", engine.prompt_tokens);
   out.Counter("fastdeploy:generation_tokens_total", "New tokens.", engine.generated_tokens);
   out.Counter("fastdeploy:prefix_cache_token_num", "Cached prompt tokens.", engine.cached_tokens);
+  out.Counter("fastdeploy:spec_decode_num_draft_tokens_total", "Drafts verified.",
+              engine.drafts.proposed);
+  out.Counter("fastdeploy:spec_decode_num_accepted_tokens_total", "Drafts accepted.",
+              engine.drafts.accepted);
 }
 
 void AddVllm(Readings& out, const std::string& model_name, const EngineInfo& info,
@@ -70,7 +74,7 @@ void AddSteps(Readings& out, const EngineStats& engine) {
   out.Counter("waybill:step_rows_total", "Positions run.", engine.rows);
   out.Counter("waybill:step_seconds_total", "Time in steps.", engine.step_seconds);
   out.Counter("waybill:device_seconds_total", "Of that, the device's.", engine.device_seconds);
-  out.Counter("waybill:decode_steps_total", "Steps of one row a sequence.", engine.decode_steps);
+  out.Counter("waybill:decode_steps_total", "Steps without prefill.", engine.decode_steps);
   out.Counter("waybill:decode_rows_total", "Positions run in those.", engine.decode_rows);
   out.Counter("waybill:decode_seconds_total", "Time in those.", engine.decode_seconds);
 }

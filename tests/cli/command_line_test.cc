@@ -4,6 +4,7 @@
 
 #include <iterator>
 #include <sstream>
+#include <tuple>
 
 #include "base/errors.h"
 #include "base/files.h"
@@ -93,6 +94,51 @@ TEST(CommandLineTest, FlagsReachTheirOptions) {
   EXPECT_TRUE(line.server.replay.enable_routing_replay);
 }
 
+TEST(CommandLineTest, EachSpellingOfSpeculationGivesItsCounts) {
+  const auto config = [](const std::string& keys) { return "--speculative-config {" + keys + "}"; };
+  for (const auto& [words, drafts, model_drafts] : std::vector<std::tuple<std::string, int, int>>{
+           {config(""), 0, 0},
+           {config(R"("method":"naive","num_speculative_tokens":2)"), 0, 0},
+           {config(R"("method":"mtp","model":"m","quantization":"bf16","verify_window":null)"), 1,
+            1},
+           {config(R"("method":"mtp","num_speculative_tokens":3)"), 3, 3},
+           {config(R"("method":"mtp","num_speculative_tokens":1,"num_model_steps":2)"), 2, 2},
+           {config(R"("method":"mtp","num_speculative_tokens":5,"num_model_steps":2,)"
+                   R"("mtp_strategy":"with_ngram","verify_strategy":"target_match")"),
+            5, 2},
+           {config(R"("method":"ngram","num_speculative_tokens":4,"accept_policy":"normal")"), 4,
+            0},
+           {"--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 "
+            "--speculative-num-draft-tokens 4",
+            3, 3},
+           {"--speculative-algorithm ngram --speculative-num-draft-tokens 3", 2, 0},
+       }) {
+    const EngineOptions engine = Parse("serve m " + words).engine;
+    EXPECT_EQ(engine.speculation.drafts, drafts) << words;
+    EXPECT_EQ(engine.speculation.model_drafts, model_drafts) << words;
+    EXPECT_TRUE(engine.speculation.adaptive && engine.draft_model.empty()) << words;
+  }
+  const EngineOptions engine =
+      Parse("generate hi " + config(R"("method":"mtp","model":"models","adaptive":false,)"
+                                    R"("min_ngram_size":3,"prompt_lookup_max":7)"))
+          .engine;
+  EXPECT_EQ(engine.draft_model, "models");
+  EXPECT_FALSE(engine.speculation.adaptive);
+  EXPECT_EQ(engine.speculation.min_ngram, 3);
+  EXPECT_EQ(engine.speculation.max_ngram, 7);
+
+  for (const std::string key :
+       {R"("method":"suffix")", R"("num_speculative_tokens":6)", R"("num_model_steps":1.5)",
+        R"("mtp_strategy":1)", R"("verify_strategy":"topp")", R"("accept_policy":"accept_all")",
+        R"("verify_window":2)", R"("max_candidate_len":5)", R"("quantization":"wint4")",
+        R"("adaptive":"no")", R"("methd":"mtp")"}) {
+    EXPECT_THAT(Refusal("serve m " + config(R"("method":"mtp",)" + key)),
+                HasSubstr(key.substr(0, key.find(':'))));
+  }
+  EXPECT_THAT(Refusal("serve " + config(R"("num_model_steps":1)")), HasSubstr("needs a method"));
+  EXPECT_THAT(Refusal("serve " + config(R"("method":"mtp","model":"a/b")")), HasSubstr("a/b"));
+}
+
 TEST(CommandLineTest, APromptStaysText) {
   for (const char* prompt : {"serve", "generate", "[1,2]", "[[aa]]", "{}", "", "a_b \"c\"", "-5"}) {
     const CommandLine alone = ParseCommandLine({"generate", prompt, "--top_k", "3"});
@@ -119,7 +165,11 @@ TEST(CommandLineTest, RefusalsNameTheFlag) {
                            "--tensor-parallel-size 2",
                            "--dp-size 8",
                            "--ep-size 2",
-                           "--speculative-config {}",
+                           "--speculative-config []",
+                           "--speculative-algorithm EAGLE3",
+                           "--speculative-num-steps 2",
+                           "--speculative-num-steps 6 --speculative-algorithm EAGLE",
+                           "--speculative-eagle-topk 4",
                            "--enable-sleep-mode",
                            "--reasoning-parser qwen3",
                            "--load-choices other",

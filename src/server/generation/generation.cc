@@ -125,6 +125,7 @@ void Generation::Absorb(Arrival& arrival) {
   choice.text += choices_[index].text.Push(update.tokens, update.finish);
   std::move(update.tokens.begin(), update.tokens.end(), std::back_inserter(choice.tokens));
   if (prompt.item.request.trace) choice.trace = update.trace;
+  choice.drafts = update.drafts;
   Observe(index, arrival);
 
   if (!update.finish) {

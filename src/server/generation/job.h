@@ -50,6 +50,7 @@ struct ChoiceResult {
   std::optional<Finish> finish;  // Set once its trace is stored. Never kError.
   // By the time of `finish`, if the item asks for it and its whole prompt was run.
   std::optional<Trace> trace;
+  DraftCounts drafts;
 };
 
 // Everything so far. The choices of one prompt are adjacent, and follow the prompts' order.

@@ -138,6 +138,11 @@ void WriteMetaInfo(JsonWriter& json, const Results& results, int index, const Se
   json.Key("completion_tokens").Int(std::ssize(choice.tokens));
   json.Key("cached_tokens").Int(prompt.cached_tokens);
   json.Key("weight_version").String(kWeightVersion);
+  if (model.info().options.speculation.drafts > 0) {
+    json.Key("spec_verify_ct").Int(choice.drafts.steps);
+    json.Key("spec_draft_token_num").Int(choice.drafts.proposed);
+    json.Key("spec_accept_token_num").Int(choice.drafts.accepted);
+  }
   if (prompt.item.logprobs) {
     TripleWriter triples(json, token_texts ? &model.vocabulary() : nullptr);
     triples.WriteAll(InputScores(prompt), request.logprobs);
