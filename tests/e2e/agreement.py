@@ -1,16 +1,17 @@
 """What it means for rollouts to agree with transformers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 from e2e.emulation import QUANTIZATIONS, Scheme, emulating
-from e2e.forced_routes import forced_routes, in_family_order, routers
 from e2e.rollouts import Rollout
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
+from waybill import replay
+from waybill.routers import family_of, find_routers
 
 ERROR_BOUND = 1.5  # Times the error of transformers' own bf16 run.
 NEAR_TIE = 4  # Times the RMS error of the router's logits in that run.
@@ -29,7 +30,7 @@ def score(model: PreTrainedModel, rollouts: list[Rollout]) -> Scores:
     """Runs `model` on the rollouts' tokens with their routes forced."""
     logprobs, router_logits = [], []
     for rollout in rollouts:
-        with forced_routes(model, rollout.routes) as seen:
+        with _forced(model, rollout.routes) as seen:
             logits = model(rollout.tokens[None, :-1].to(model.device), use_cache=False).logits[0]
         logprobs.append(logits.float().log_softmax(-1).gather(-1, rollout.top_ids.to(model.device)))
         router_logits.append(seen)
@@ -104,6 +105,22 @@ def closeness_to_emulation(
     return theirs / ours
 
 
+@contextmanager
+def _forced(model: PreTrainedModel, routes: Tensor) -> Iterator[list[Tensor]]:
+    """Yields a list to which each router, if there are any, adds its logits as it runs."""
+    seen = []
+
+    def note(router, inputs, outputs):
+        seen.append(outputs[:: family_of(router).order][0].float())
+
+    with ExitStack() as stack:
+        if routers := find_routers(model):
+            stack.enter_context(replay(model, routes))
+        for router in routers.values():
+            stack.enter_context(router.register_forward_hook(note))
+        yield seen
+
+
 def _judge_routes(
     model: PreTrainedModel, routes: Tensor, exact: Scores, rounded: Scores
 ) -> tuple[int, int]:
@@ -113,22 +130,22 @@ def _judge_routes(
     once the logits are moved in its favour by no more than bf16 rounding can move them.
     """
     changed = unexplained = 0
-    for layer, router in enumerate(routers(model)):
-        logits, served = exact.router_logits[layer], routes[:, layer].sort().values
+    for layer, router in enumerate(find_routers(model).values()):
+        logits, served = exact.router_logits[layer], routes[:, layer].long().sort().values
         noise = (rounded.router_logits[layer] - logits).square().mean(-1, keepdim=True)
         margin = NEAR_TIE * noise.clamp(min=noise.mean()).sqrt()
         favour = torch.full_like(logits, -1.0).scatter(-1, served, 1.0)
-        differs = (_choose(model, router, logits) != served).any(-1)
-        still_differs = (_choose(model, router, logits + margin * favour) != served).any(-1)
+        differs = (_choose(router, logits) != served).any(-1)
+        still_differs = (_choose(router, logits + margin * favour) != served).any(-1)
         changed += int(differs.sum())
         unexplained += int((differs & still_differs).sum())
     return changed, unexplained
 
 
 @torch.no_grad()
-def _choose(model: PreTrainedModel, router: torch.nn.Module, logits: Tensor) -> Tensor:
+def _choose(router: torch.nn.Module, logits: Tensor) -> Tensor:
     """The router's own choice, sorted. An identity in place of its weights feeds it `logits`."""
     experts, hidden = router.weight.shape
     identity = {"weight": torch.eye(experts, hidden, device=logits.device)}
     outputs = torch.func.functional_call(router, identity, (pad(logits, (0, hidden - experts)),))
-    return in_family_order(model.config, outputs)[2].sort().values
+    return outputs[:: family_of(router).order][2].sort().values

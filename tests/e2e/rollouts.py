@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from e2e.forced_routes import routers
 from harness import Server, read_trace, replay_flags, serve
 from torch import Tensor
 from transformers import PreTrainedModel
+from waybill.routers import find_routers
 
 # Long prompts are cut into chunks, which share steps with other requests' decoding.
 SMALL_ENGINE = (
@@ -76,7 +76,7 @@ def complete(server: Server, store: Path | None, name: str, prompt: list[int], *
 
 def roll_out(model: PreTrainedModel, folder: Path, scratch: Path, *flags) -> list[Rollout]:
     """Serves `folder`, which holds `model`, and samples it on several random prompts at once."""
-    store = scratch / "traces" if routers(model) else None
+    store = scratch / "traces" if find_routers(model) else None
     generator = torch.Generator().manual_seed(0)
     prompts = [
         torch.randint(model.config.vocab_size, (length,), generator=generator).tolist()

@@ -1,0 +1,1 @@
+"""The accuracy suite, which `python -m waybill.accuracy` runs. Not a public API."""
