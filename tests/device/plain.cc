@@ -88,8 +88,8 @@ Row SumTree(const std::map<int, Row>& outputs, int begin, int end) {
 }
 
 // keys: [position][KV head][dim]; values: [position][KV head * dim].
-Row AttendOneHead(const Row& query, std::span<const Rows> keys, const Rows& values, int kv_head,
-                  double scale) {
+Row AttendOneHead(const Row& query, std::span<const Rows> keys, std::span<const Row> values,
+                  int kv_head, double scale) {
   Row scores;
   for (const Rows& key : keys) {
     scores.push_back(scale * Dot(query.data(), key[kv_head].data(), query.size()));
@@ -128,7 +128,8 @@ Rows PlainFormulas::Attend(const AttentionBlock& block, const Rows& sequence,
     Row attended;
     for (int head = 0; head < shape_.heads; ++head) {
       const Row output =
-          AttendOneHead(queries[head], std::span(keys).first(position + 1), values,
+          AttendOneHead(queries[head], std::span(keys).first(position + 1).subspan(block.first_key),
+                        std::span(values).subspan(block.first_key),
                         head / (shape_.heads / shape_.kv_heads), shape_.attention_scale);
       attended.insert(attended.end(), output.begin(), output.end());
     }
@@ -183,6 +184,14 @@ Row PlainFormulas::RunExperts(const MoeBlock& block, const Row& residual,
 Row PlainFormulas::Logits(const HeadBlock& block, const Row& residual) const {
   const Row logits = Multiply(block.weights, 0, 0, Normalize(residual, block.norm));
   return Scaled(logits, 1.0 / shape_.logit_divisor);
+}
+
+Row PlainFormulas::Join(const JoinBlock& block, const Row& residual, TokenId token) const {
+  const Row embedding = Scaled(Embed(block.embedding, token), 1.0 / shape_.embedding_scale);
+  const Row state = block.state_norm ? Normalize(residual, block.state_norm) : residual;
+  Row joined = Normalize(embedding, block.embedding_norm);
+  std::ranges::copy(Normalize(state, block.hidden_norm), std::back_inserter(joined));
+  return Project(block.projection, 0, joined);
 }
 
 Row PlainFormulas::Normalize(Row row, const Vector& norm) const {

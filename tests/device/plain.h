@@ -23,7 +23,7 @@ class PlainFormulas {
       : shape_(shape), weights_(weights) {}
 
   Row Embed(const Matrix& table, TokenId token) const;
-  // For the given positions of one sequence.
+  // For the given positions of one sequence. Its rows before first_key may hold anything.
   Rows Attend(const AttentionBlock& block, const Rows& sequence,
               std::span<const int> positions) const;
   Row FeedForward(const DenseBlock& block, const Row& residual) const;
@@ -32,6 +32,8 @@ class PlainFormulas {
   Row RunExperts(const MoeBlock& block, const Row& residual,
                  std::span<const ExpertId> experts) const;
   Row Logits(const HeadBlock& block, const Row& residual) const;
+  // The draft layer's first residual.
+  Row Join(const JoinBlock& block, const Row& residual, TokenId token) const;
 
  private:
   Row Normalize(Row row, const Vector& norm) const;

@@ -36,6 +36,10 @@ constexpr Tolerance AttentionTolerance(Backend backend, const Scheme& scheme) {
   return {scheme.activation == Element::kBf16 ? 0.005 : 0.03, WorstRow(scheme.activation)};
 }
 
+// A draft's residual cannot be read, so its errors pile up. Once one rounding has tipped, those
+// after it go their own way: a dozen in each of five drafts, at 1.7e-3 each, make 1.3e-2.
+constexpr Tolerance kDraftChainTolerance = {.median = 0.013, .worst = 0.04};
+
 // Logits are not rounded, so only a tipped input shows.
 constexpr Tolerance kLogitTolerance = {.median = 1e-5, .worst = 4e-3};
 
