@@ -1,6 +1,7 @@
 #include "model/decoder.h"
 
 #include <fmt/format.h>
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -57,6 +58,27 @@ FloatTensors PublishedErnie() {
   return tensors;
 }
 
+// Its draft layer, likewise.
+FloatTensors ErnieDraft() {
+  FloatTensors tensors;
+  const auto add = [&](const std::string& name, const std::vector<int64_t>& shape) {
+    tensors.emplace("model.mtp_" + name + ".weight", Random(shape, 100 + tensors.size()));
+  };
+  add("emb_norm.0", {kHidden});
+  add("hidden_norm.0", {kHidden});
+  add("linear_proj.0", {kHidden, 2L * kHidden});
+  add("block.0.input_layernorm", {kHidden});
+  add("block.0.post_attention_layernorm", {kHidden});
+  add("block.0.self_attn.q_proj", {32, kHidden});
+  add("block.0.self_attn.k_proj", {16, kHidden});
+  add("block.0.self_attn.v_proj", {16, kHidden});
+  add("block.0.self_attn.o_proj", {kHidden, 32});
+  add("block.0.mlp.gate_proj", {kWidth, kHidden});
+  add("block.0.mlp.up_proj", {kWidth, kHidden});
+  add("block.0.mlp.down_proj", {kHidden, kWidth});
+  return tensors;
+}
+
 void Rename(FloatTensors& tensors, const std::string& from, const std::string& to) {
   tensors[to] = tensors.extract(from).mapped();
 }
@@ -79,28 +101,34 @@ struct Outcome {
   std::vector<float> logits;
   std::vector<ExpertId> routes;
   std::vector<TokenId> greedy;
+  std::vector<float> draft_logits;  // Of the second draft, if there is a draft layer.
 };
 
 class DecoderTest : public BackendTest {
  protected:
-  ModelConfig Configure(const std::string& json, std::string_view quantization = "") {
+  ModelConfig Configure(const std::string& json, std::string_view quantization = "",
+                        bool with_draft = false) {
     WriteFile(folder_.path() / "config.json", json);
-    return ReadModelConfig(folder_.path(), ParseQuantization(quantization));
+    return ReadModelConfig(folder_.path(), ParseQuantization(quantization), with_draft);
   }
 
-  ModelConfig TinyErnie(bool tied = true) {
-    return Configure(fmt::format(
-        R"({{"model_type": "ernie4_5_moe", "vocab_size": {}, "hidden_size": {}, "head_dim": 16,
+  ModelConfig TinyErnie(bool tied = true, bool with_draft = false,
+                        std::string_view quantization = "") {
+    return Configure(
+        fmt::format(
+            R"({{"model_type": "ernie4_5_moe", "vocab_size": {}, "hidden_size": {}, "head_dim": 16,
              "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1,
-             "moe_intermediate_size": {}, "moe_num_experts": {}, "moe_k": 2,
+             "intermediate_size": {}, "moe_intermediate_size": {}, "moe_num_experts": {}, "moe_k": 2,
              "moe_num_shared_experts": 0, "moe_layer_start_index": 0,
              "tie_word_embeddings": {}}})",
-        kVocabulary, kHidden, kWidth, kExperts, tied));
+            kVocabulary, kHidden, kWidth, kWidth, kExperts, tied),
+        quantization, with_draft);
   }
 
-  void Load(Decoder& decoder, const FloatTensors& tensors) {
+  void Load(Decoder& decoder, const FloatTensors& tensors,
+            const std::filesystem::path& draft_folder = {}) {
     WriteSafetensors(folder_.path() / "model.safetensors", tensors);
-    decoder.Load(folder_.path());
+    decoder.Load(folder_.path(), draft_folder);
   }
 
   // Runs the sequence 0, 1, 2 and so on.
@@ -111,15 +139,24 @@ class DecoderTest : public BackendTest {
       step.draws.push_back({.row = row});
       if (row % kPageTokens == 0) step.pages.push_back(row / kPageTokens);
     }
+    if (config.shape.draft_layers > 0) {
+      for (int row = 0; row < rows; ++row) step.successors.push_back({.token = row + 1});
+      step.proposals = {{.first_draw = rows - 1}};
+      step.drafts = 2;
+    }
     const auto cache =
         device().Allocate(ArenaTag::kCache, step.pages.size() * device().PageBytes(config.shape));
-    const auto executor = device().MakeExecutor(
-        config.shape, {.rows = rows, .ranges = 1, .context = rows, .draws = rows});
+    const auto executor = device().MakeExecutor(config.shape, {.rows = rows,
+                                                               .ranges = 1,
+                                                               .context = rows + step.drafts,
+                                                               .draws = rows,
+                                                               .drafts = step.drafts});
     executor->Bind(*cache, [&](Operations& operations) { decoder.Forward(operations); });
     const StepResult result = executor->Run(step);
     Outcome outcome = {.routes = {result.routes.begin(), result.routes.end()}};
     for (const DrawResult& draw : result.draws) outcome.greedy.push_back(draw.token);
     outcome.logits = executor->ReadLogits();
+    if (step.drafts > 0) outcome.draft_logits = executor->ReadDraftLogits();
     return outcome;
   }
 
@@ -198,9 +235,82 @@ TEST_P(DecoderTest, AValueThatIsNotFiniteIsNamed) {
   }
 }
 
+TEST_P(DecoderTest, ADraftLayerComesFromEitherFolderAndItsAbsentTensorsAreNamed) {
+  const ModelConfig config = TinyErnie(/*tied=*/true, /*with_draft=*/true);
+  Decoder together(device(), config);
+  FloatTensors tensors = PublishedErnie();
+  EXPECT_TRUE(FailsNaming([&] { Load(together, tensors); },
+                          {"12 of the 12", "model.mtp_emb_norm.0.weight",
+                           "model.mtp_block.0.mlp.down_proj.weight", "ngram"}));
+  tensors.merge(ErnieDraft());
+  Load(together, tensors);
+  const Outcome outcome = Run(config, together);
+  EXPECT_EQ(outcome.logits, Logits(tensors));
+
+  const TemporaryDirectory other;
+  FloatTensors draft = ErnieDraft();
+  draft["model.norm.weight"] = Random({kHidden}, 98);
+  tensors["model.mtp_emb_norm.0.weight"] = Random({kHidden}, 99);
+  WriteSafetensors(other.path() / "model.safetensors", draft);
+  Decoder apart(device(), config);
+  Load(apart, tensors, other.path());
+  EXPECT_EQ(Run(config, apart).draft_logits, outcome.draft_logits);
+
+  draft.erase("model.mtp_linear_proj.0.weight");
+  WriteSafetensors(other.path() / "model.safetensors", draft);
+  EXPECT_TRUE(FailsNaming([&] { Load(apart, tensors, other.path()); },
+                          {other.path().string(), "1 of the 12", "mtp_linear_proj.0.weight"}));
+}
+
+TEST_P(DecoderTest, AQuantizedDraftHeadFollowsTheTargetsTensor) {
+  for (const bool tied : {true, false}) {
+    const ModelConfig config = TinyErnie(tied, /*with_draft=*/true, "w4afp8");
+    ArenaLayout layout;
+    EXPECT_EQ(LayOutWeights(device(), config, layout).draft->head.weights.shape.scheme,
+              config.shape.quantization.dense);
+    FloatTensors tensors = PublishedErnie();
+    tensors.merge(ErnieDraft());
+    const std::string head = tied ? "model.embed_tokens.weight" : "lm_head.weight";
+    tensors[head] = Random({kVocabulary, kHidden}, 99);
+    const auto last_row = std::span(tensors[head].values).last(kHidden);
+    Decoder decoder(device(), config);
+    for (const float value : {0.0f, 0.01f, 0.0f}) {
+      std::ranges::fill(last_row, value);
+      Load(decoder, tensors);
+      EXPECT_EQ(Run(config, decoder).draft_logits.back() == 0, value == 0) << head;
+    }
+  }
+}
+
+TEST_P(DecoderTest, OnlyErnieAndGlmHaveADraftLayer) {
+  EXPECT_THAT([&] { Configure(R"({"model_type": "qwen3_moe"})", "", /*with_draft=*/true); },
+              testing::ThrowsMessage<ConfigError>(testing::ContainsRegex("qwen3_moe.*ngram")));
+}
+
 double RootMeanSquare(const std::vector<float>& values) {
   return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) /
                    values.size());
+}
+
+TEST_P(DecoderTest, ADummyDraftLayerLeavesTheTargetAsItIs) {
+  const std::string sizes = R"("vocab_size": 512, "hidden_size": 256, "intermediate_size": 64,
+      "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+      "moe_intermediate_size": 64, "num_experts_per_tok": 2})";
+  for (const std::string family : {R"({"model_type": "ernie4_5_moe", "moe_num_experts": 4, )",
+                                   R"({"model_type": "glm4_moe", "n_routed_experts": 4, )"}) {
+    SCOPED_TRACE(family);
+    const auto run = [&](bool with_draft) {
+      const ModelConfig config = Configure(family + sizes, "w4afp8", with_draft);
+      Decoder decoder(device(), config);
+      decoder.Randomize();
+      return Run(config, decoder);
+    };
+    const Outcome with = run(true);
+    const Outcome without = run(false);
+    EXPECT_EQ(with.logits, without.logits);
+    EXPECT_EQ(with.routes, without.routes);
+    EXPECT_NEAR(RootMeanSquare(with.draft_logits), 1, 0.3);
+  }
 }
 
 TEST_P(DecoderTest, DummyWeightsSpreadRoutesAndGiveVariedTokens) {
