@@ -1,0 +1,166 @@
+// Plain values as bytes, for other processes of the same program. A struct travels field by field
+// without being described here, so a new field can never be left behind.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "base/errors.h"
+
+namespace waybill::wire {
+
+// Appends a value to `out`, or takes one from the front of `in`. Specialise it for a class that is
+// neither trivially copyable nor an aggregate.
+template <class T>
+struct Codec;
+
+template <class T>
+void Put(std::string& out, const T& value) {
+  Codec<T>::Put(out, value);
+}
+
+template <class T>
+T Take(std::string_view& in) {
+  return Codec<T>::Take(in);
+}
+
+template <class T>
+std::string Encode(const T& value) {
+  std::string out;
+  Put(out, value);
+  return out;
+}
+
+inline void Expect(bool well_formed) {
+  if (!well_formed) throw Error("a malformed message came from another process");
+}
+
+// Throws Error unless the bytes are exactly one value.
+template <class T>
+T Decode(std::string_view in) {
+  T value = Take<T>(in);
+  Expect(in.empty());
+  return value;
+}
+
+template <class T>
+concept Flat = std::is_trivially_copyable_v<T>;
+
+struct AnyField {
+  template <class T>
+  operator T() const;  // NOLINT(google-explicit-constructor)
+};
+
+template <class T, class... Fields>
+consteval int FieldCount() {
+  if constexpr (requires { T{Fields()..., AnyField()}; }) {
+    return FieldCount<T, Fields..., AnyField>();
+  } else {
+    return sizeof...(Fields);
+  }
+}
+
+template <class T>
+auto FieldsOf(T& value) {
+  constexpr int kCount = FieldCount<std::remove_const_t<T>>();
+  static_assert(kCount <= 12, "group some fields in a struct, or add a case");
+  // clang-format off
+  if constexpr (kCount == 1) { auto& [a] = value; return std::tie(a); }
+  if constexpr (kCount == 2) { auto& [a,b] = value; return std::tie(a,b); }
+  if constexpr (kCount == 3) { auto& [a,b,c] = value; return std::tie(a,b,c); }
+  if constexpr (kCount == 4) { auto& [a,b,c,d] = value; return std::tie(a,b,c,d); }
+  if constexpr (kCount == 5) { auto& [a,b,c,d,e] = value; return std::tie(a,b,c,d,e); }
+  if constexpr (kCount == 6) { auto& [a,b,c,d,e,f] = value; return std::tie(a,b,c,d,e,f); }
+  if constexpr (kCount == 7) { auto& [a,b,c,d,e,f,g] = value; return std::tie(a,b,c,d,e,f,g); }
+  if constexpr (kCount == 8) { auto& [a,b,c,d,e,f,g,h] = value; return std::tie(a,b,c,d,e,f,g,h); }
+  if constexpr (kCount == 9) {
+    auto& [a,b,c,d,e,f,g,h,i] = value; return std::tie(a,b,c,d,e,f,g,h,i); }
+  if constexpr (kCount == 10) {
+    auto& [a,b,c,d,e,f,g,h,i,j] = value; return std::tie(a,b,c,d,e,f,g,h,i,j); }
+  if constexpr (kCount == 11) {
+    auto& [a,b,c,d,e,f,g,h,i,j,k] = value; return std::tie(a,b,c,d,e,f,g,h,i,j,k); }
+  if constexpr (kCount == 12) {
+    auto& [a,b,c,d,e,f,g,h,i,j,k,l] = value; return std::tie(a,b,c,d,e,f,g,h,i,j,k,l); }
+  // clang-format on
+}
+
+inline void TakeBytes(std::string_view& in, void* to, size_t bytes) {
+  Expect(bytes <= in.size());
+  if (bytes > 0) std::memcpy(to, in.data(), bytes);
+  in.remove_prefix(bytes);
+}
+
+template <class T>
+struct Codec {
+  static void Put(std::string& out, const T& value) {
+    if constexpr (Flat<T>) {
+      out.append(reinterpret_cast<const char*>(&value), sizeof(T));
+    } else {
+      std::apply([&](const auto&... field) { (wire::Put(out, field), ...); }, FieldsOf(value));
+    }
+  }
+
+  static T Take(std::string_view& in) {
+    T value{};
+    if constexpr (Flat<T>) {
+      TakeBytes(in, &value, sizeof(T));
+    } else {
+      std::apply([&]<class... Field>(Field&... field) { ((field = wire::Take<Field>(in)), ...); },
+                 FieldsOf(value));
+    }
+    return value;
+  }
+};
+
+template <class List, class Item = List::value_type>
+struct ListCodec {
+  static void Put(std::string& out, const List& list) {
+    wire::Put(out, static_cast<uint32_t>(list.size()));
+    if constexpr (Flat<Item>) {
+      out.append(reinterpret_cast<const char*>(list.data()), list.size() * sizeof(Item));
+    } else {
+      for (const Item& item : list) wire::Put(out, item);
+    }
+  }
+
+  static List Take(std::string_view& in) {
+    const size_t count = wire::Take<uint32_t>(in);
+    Expect(count <= in.size());
+    List list;
+    if constexpr (Flat<Item>) {
+      list.resize(count);
+      TakeBytes(in, list.data(), count * sizeof(Item));
+    } else {
+      for (size_t i = 0; i < count; ++i) list.push_back(wire::Take<Item>(in));
+    }
+    return list;
+  }
+};
+
+template <>
+struct Codec<std::string> : ListCodec<std::string> {};
+
+template <class T>
+struct Codec<std::vector<T>> : ListCodec<std::vector<T>> {};
+
+template <class T>
+struct Codec<std::optional<T>> {
+  static void Put(std::string& out, const std::optional<T>& value) {
+    out.push_back(value.has_value());
+    if (value) wire::Put(out, *value);
+  }
+
+  static std::optional<T> Take(std::string_view& in) {
+    if (wire::Take<char>(in) == 0) return std::nullopt;
+    return wire::Take<T>(in);
+  }
+};
+
+}  // namespace waybill::wire

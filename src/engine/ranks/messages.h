@@ -1,0 +1,44 @@
+// What passes between a front and its ranks.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/wire.h"
+#include "engine/engine.h"
+
+namespace waybill {
+
+// Ids are the front's.
+struct Order {
+  enum class Kind : uint8_t { kSubmit, kAbort, kDismiss };
+
+  Kind kind = Kind::kDismiss;
+  RequestId id = 0;
+  std::optional<Request> request;
+};
+
+struct Report {
+  std::vector<Update> updates;
+  EngineStats stats;                   // No older than the updates.
+  std::vector<int64_t> expert_tokens;  // Empty if there is no news of them.
+};
+
+template <>
+struct wire::Codec<Trace> {
+  static void Put(std::string& out, const Trace& trace) {
+    wire::Put<uint32_t>(out, trace.moe_layers());
+    wire::Put<uint32_t>(out, trace.top_k());
+    wire::Put(out, trace.Flatten());
+  }
+
+  static Trace Take(std::string_view& in) {
+    const size_t moe_layers = wire::Take<uint32_t>(in);
+    const size_t top_k = wire::Take<uint32_t>(in);
+    Trace trace = moe_layers == 0 ? Trace() : Trace(moe_layers, top_k);
+    trace.Append(wire::Take<std::vector<ExpertId>>(in));
+    return trace;
+  }
+};
+
+}  // namespace waybill
