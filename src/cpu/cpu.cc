@@ -25,14 +25,18 @@ void CheckAtMost(std::string_view what, int value, int most) {
 
 class CpuDevice final : public Device {
  public:
-  CpuDevice(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {}
+  CpuDevice(const Kernels& kernels, int threads, int sharers)
+      : kernels_(kernels), pool_(threads), sharers_(sharers) {}
 
   std::string name() const override {
     return fmt::format("CPU ({}, {} thread{})", kernels_.target, pool_.threads(),
                        pool_.threads() == 1 ? "" : "s");
   }
 
-  MemoryInfo memory() const override { return UsableMemory(); }
+  MemoryInfo memory() const override {
+    const MemoryInfo host = UsableMemory();
+    return {.total = host.total / sharers_, .free = host.free / sharers_};
+  }
 
   void CheckSupport(const DecoderShape& shape) const override {
     CheckAtMost("head_dim", shape.head_dim, kMaxHeadDim);
@@ -92,6 +96,7 @@ class CpuDevice final : public Device {
  private:
   Kernels kernels_;
   ThreadPool pool_;
+  int sharers_;
 };
 
 Kernels ChooseKernels(const std::string& target) {
@@ -123,8 +128,9 @@ std::unique_ptr<Device> MakeDevice(const Options& options) {
     throw ConfigError(fmt::format("--threads is {}; use 1 to {}, or 0 for every usable core",
                                   options.threads, kMaxThreads));
   }
-  return std::make_unique<CpuDevice>(ChooseKernels(options.simd_target),
-                                     options.threads == 0 ? UsableCores() : options.threads);
+  const int threads =
+      options.threads == 0 ? std::max(UsableCores() / options.sharers, 1) : options.threads;
+  return std::make_unique<CpuDevice>(ChooseKernels(options.simd_target), threads, options.sharers);
 }
 
 }  // namespace waybill::cpu

@@ -13,6 +13,7 @@ namespace waybill::cpu {
 struct Options {
   int threads = 0;          // 0: as many as the affinity mask and the CPU quota allow.
   std::string simd_target;  // One of SimdTargets(); empty for the best.
+  int sharers = 1;  // Devices on this host. Each counts on its share of the cores and the memory.
 };
 
 // Highway's names of the instruction sets that this build and this processor share, best first.

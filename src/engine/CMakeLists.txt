@@ -1,1 +1,1 @@
-waybill_module(engine USES cpu cuda model scheduler text PRIVATE spdlog::spdlog)
+waybill_module(engine USES cpu cuda model parallel scheduler text PRIVATE spdlog::spdlog)

@@ -1,6 +1,7 @@
 // The public C++ API. An engine works on token ids: text and stores belong to its callers.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -34,6 +35,7 @@ struct EngineInfo {
   EngineOptions options;
   std::string model_type;
   std::string device;
+  int rank = 0;
   DecoderShape shape;           // A row of a trace is [shape.moe_layers][shape.top_k].
   std::vector<int> moe_layers;  // The index, among all layers, of each MoE layer.
   int shared_experts = 0;
@@ -41,7 +43,7 @@ struct EngineInfo {
   SamplingParams sampling_defaults;            // From generation_config.json; for callers to apply.
   std::shared_ptr<const Tokenizer> tokenizer;  // Null if the folder has none.
 
-  // The limits in force.
+  // The limits in force. In front of many ranks, those on sequences and the pool are totals.
   int max_model_len = 0;  // Of a prompt and its output together.
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
@@ -64,6 +66,7 @@ struct EngineStats {
   int64_t rows = 0;
   double step_seconds = 0;    // Planning, running, committing and delivering.
   double device_seconds = 0;  // The running alone.
+  std::array<int64_t, 2> sent_bytes = {};  // To other ranks, in each stage of the exchange.
   // Of those steps, the ones in which every sequence had one row, and its drafts.
   int64_t decode_steps = 0;
   int64_t decode_rows = 0;
@@ -97,6 +100,8 @@ class Engine {
   virtual void Abort(RequestId id) = 0;
 
   virtual EngineStats Stats() const = 0;
+  // [moe_layer][expert]: how many of this engine's rows have chosen each. Empty for a rank alone.
+  virtual std::vector<int64_t> ExpertTokens() const { return {}; }
 
   // Why the engine cannot serve: it has failed, or a step is stuck. Empty while it is healthy.
   virtual std::optional<std::string> Fault() const = 0;

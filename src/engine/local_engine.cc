@@ -3,16 +3,15 @@
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
-#include <atomic>
-#include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <random>
 #include <thread>
 #include <utility>
 
-#include "base/hash.h"
+#include "engine/admission.h"
+#include "engine/ranks/expert_counter.h"
 #include "engine/recipients.h"
+#include "parallel/group/pace.h"
 #include "scheduler/scheduler.h"
 #include "text/tokenizer.h"
 
@@ -21,15 +20,6 @@ namespace {
 
 // Far above the slowest step of a large model on a CPU.
 constexpr std::chrono::minutes kStuckAfter{10};
-
-RequestRules RulesOf(const EngineInfo& info) {
-  return {.vocabulary = info.shape.vocabulary,
-          .context = info.max_model_len,
-          .max_logprobs = info.options.max_logprobs,
-          .eos_tokens = info.eos_tokens,
-          .has_tokenizer = info.tokenizer != nullptr,
-          .records_routes = info.options.record_routes};
-}
 
 SchedulerOptions SchedulerOptionsOf(const EngineInfo& info, const StepLimits& limits) {
   return {.limits = limits,
@@ -42,9 +32,10 @@ SchedulerOptions SchedulerOptionsOf(const EngineInfo& info, const StepLimits& li
           .speculation = info.options.speculation};
 }
 
-uint64_t RandomSeed() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>()(entropy);
+RankLoad LoadOf(const Step& step) {
+  return {.rows = static_cast<int>(step.tokens.size()),
+          .proposals = static_cast<int>(step.proposals.size()),
+          .drafts = step.drafts};
 }
 
 void CountStep(EngineStats& stats, const Step& step, bool only_decodes, double seconds,
@@ -65,10 +56,13 @@ void CountStep(EngineStats& stats, const Step& step, bool only_decodes, double s
 
 class LocalEngine final : public Engine {
  public:
-  LocalEngine(EngineInfo info, const StepLimits& limits, Forward forward)
+  LocalEngine(EngineInfo info, const StepLimits& limits, Forward forward,
+              std::shared_ptr<Group> group)
       : info_(std::move(info)),
-        rules_(RulesOf(info_)),
-        seed_(info_.options.seed.value_or(RandomSeed())),
+        admission_(info_),
+        pace_(std::move(group), /*lockstep=*/info_.shape.exchange.ranks > 1),
+        expert_counter_(pace_.group().ranks() > 1 ? std::make_unique<ExpertCounter>(info_.shape)
+                                                  : nullptr),
         forward_(std::move(forward)),
         scheduler_(SchedulerOptionsOf(info_, limits)),
         thread_([this] { RunThread(); }) {}
@@ -78,7 +72,8 @@ class LocalEngine final : public Engine {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
     }
-    wake_.notify_one();
+    pace_.group().Stop();
+    pace_.group().Wake();
     thread_.join();
   }
 
@@ -86,6 +81,9 @@ class LocalEngine final : public Engine {
   std::vector<RequestId> SubmitAll(std::vector<Request> requests, UpdateSink sink) override;
   void Abort(RequestId id) override;
   EngineStats Stats() const override;
+  std::vector<int64_t> ExpertTokens() const override {
+    return expert_counter_ ? expert_counter_->Read() : std::vector<int64_t>();
+  }
   std::optional<std::string> Fault() const override;
 
  private:
@@ -98,18 +96,18 @@ class LocalEngine final : public Engine {
 
   void CheckOpen(size_t new_requests) const;
   void RunThread();
-  bool TakeCommands();
-  void RunStep();
+  bool TakeRequests();
+  void RunStep(const Step& step, std::vector<RankLoad> loads);
+  void Commit(const Step& step, const StepResult& result, Clock::time_point planned);
   void PublishAndDeliver();
   void Fail(const std::string& cause);
 
   const EngineInfo info_;
-  const RequestRules rules_;
-  const uint64_t seed_;
-  std::atomic<uint64_t> seeds_drawn_ = 0;
+  Admission admission_;
+  Pace pace_;
+  const std::unique_ptr<ExpertCounter> expert_counter_;
 
   mutable std::mutex mutex_;  // Guards this group, and is never held during a step or a sink.
-  std::condition_variable wake_;
   std::vector<Submission> submissions_;
   std::vector<RequestId> aborts_;
   RequestId last_id_ = 0;
@@ -123,10 +121,11 @@ class LocalEngine final : public Engine {
   // The step thread's own.
   Forward forward_;
   Scheduler scheduler_;
+  Step step_with_loads_;
   Recipients recipients_;
   std::vector<Update> updates_;
   EngineStats stats_;
-  Clock::time_point step_start_;  // The end of the last step, or of the last wait.
+  Clock::time_point step_start_ = Clock::now();  // The end of the last step, or of the last wait.
 
   std::thread thread_;
 };
@@ -135,10 +134,8 @@ std::vector<RequestId> LocalEngine::SubmitAll(std::vector<Request> requests, Upd
   std::vector<Submission> checked;
   checked.reserve(requests.size());
   for (Request& request : requests) {
-    const uint64_t spare_seed = DeriveKey(seed_, seeds_drawn_++);
-    checked.push_back({.request = CheckRequest(std::move(request), rules_, spare_seed),
-                       .sink = sink,
-                       .time = Clock::now()});
+    checked.push_back(
+        {.request = admission_.Check(std::move(request)), .sink = sink, .time = Clock::now()});
   }
   std::vector<RequestId> ids;
   const std::lock_guard lock(mutex_);
@@ -148,24 +145,20 @@ std::vector<RequestId> LocalEngine::SubmitAll(std::vector<Request> requests, Upd
     submitted_choices_ += submission.request.n;
     submissions_.push_back(std::move(submission));
   }
-  wake_.notify_one();
+  pace_.group().Wake();
   return ids;
 }
 
 void LocalEngine::CheckOpen(size_t new_requests) const {
   if (failure_) throw EngineFailedError(*failure_);
   if (stopping_) throw EngineFailedError("the engine is shutting down");
-  const size_t waiting = queued_requests_ + submissions_.size();
-  if (std::cmp_greater(waiting + new_requests, info_.options.max_queued_requests)) {
-    throw QueueFullError(fmt::format("{} requests are waiting and the queue holds {}; retry later",
-                                     waiting, info_.options.max_queued_requests));
-  }
+  admission_.CheckRoom(queued_requests_ + submissions_.size(), new_requests);
 }
 
 void LocalEngine::Abort(RequestId id) {
   const std::lock_guard lock(mutex_);
   if (!failure_ && id <= last_id_) aborts_.push_back(id);
-  wake_.notify_one();
+  pace_.group().Wake();
 }
 
 EngineStats LocalEngine::Stats() const {
@@ -176,40 +169,42 @@ EngineStats LocalEngine::Stats() const {
 }
 
 std::optional<std::string> LocalEngine::Fault() const {
+  if (const auto cause = pace_.group().failure()) return FailureMessage(*cause);
   const std::lock_guard lock(mutex_);
-  if (failure_ || !busy_since_ || Clock::now() - *busy_since_ < kStuckAfter) return failure_;
+  if (!busy_since_ || Clock::now() - *busy_since_ < kStuckAfter) return std::nullopt;
   return fmt::format("a step has run for over {} minutes", kStuckAfter.count());
 }
 
 void LocalEngine::RunThread() {
   try {
-    while (TakeCommands()) {
+    const Step no_rows;
+    for (bool last = false; !last;) {
+      const bool stopping = TakeRequests();
       if (!updates_.empty()) PublishAndDeliver();
-      if (!scheduler_.Idle()) RunStep();
+      const Step& step = scheduler_.Idle() ? no_rows : scheduler_.Plan();
+      Round round = pace_.Next(LoadOf(step), stopping);
+      if (round.runs) {
+        RunStep(step, std::move(round.loads));
+      } else {
+        step_start_ = Clock::now();
+      }
+      last = round.last;
     }
-    for (RequestId id : recipients_.OpenRequests()) {
-      scheduler_.Interrupt(id, {.reason = FinishReason::kAbort}, updates_);
-    }
-    PublishAndDeliver();
   } catch (const std::exception& error) {
     Fail(error.what());
   }
 }
 
-// Waits until there is work. False when the engine is to stop.
-bool LocalEngine::TakeCommands() {
+// True when the engine is to stop. Every request has then been aborted.
+bool LocalEngine::TakeRequests() {
   std::unique_lock lock(mutex_);
-  if (scheduler_.Idle()) {
-    busy_since_.reset();
-    wake_.wait(lock, [this] { return stopping_ || !submissions_.empty() || !aborts_.empty(); });
-    step_start_ = Clock::now();
-  }
-  busy_since_ = step_start_;
   const bool stopping = stopping_;
   std::vector<Submission> submissions = std::exchange(submissions_, {});
-  const std::vector<RequestId> aborts = std::exchange(aborts_, {});
+  std::vector<RequestId> aborts = std::exchange(aborts_, {});
   queued_requests_ += submissions.size();
   published_stats_.waiting += std::exchange(submitted_choices_, 0);
+  busy_since_.reset();
+  if (!submissions.empty() || !scheduler_.Idle()) busy_since_ = step_start_;
   lock.unlock();
 
   for (Submission& submission : submissions) {
@@ -217,22 +212,40 @@ bool LocalEngine::TakeCommands() {
                     submission.time);
     scheduler_.Submit(submission.id, std::move(submission.request));
   }
+  if (stopping) aborts = recipients_.OpenRequests();
   for (RequestId id : aborts) scheduler_.Interrupt(id, {.reason = FinishReason::kAbort}, updates_);
-  return !stopping;
+  return stopping;
 }
 
-void LocalEngine::RunStep() {
-  const Step& step = scheduler_.Plan();
+// With no rows of its own, a rank only serves its experts to the others.
+void LocalEngine::RunStep(const Step& step, std::vector<RankLoad> loads) {
+  const bool shared = !loads.empty();
+  if (shared) {
+    step_with_loads_ = step;
+    step_with_loads_.loads = std::move(loads);
+  }
   const Clock::time_point planned = Clock::now();
-  const StepResult result = forward_(step);
+  const StepResult result = forward_(shared ? step_with_loads_ : step);
+  // A device that was cut off from a failed rank can report success, with wrong sums.
+  pace_.group().Check();
+  for (const int stage : {0, 1}) stats_.sent_bytes[stage] += result.sent_bytes[stage];
+  if (step.tokens.empty()) {
+    step_start_ = Clock::now();
+  } else {
+    Commit(step, result, planned);
+  }
+  PublishAndDeliver();
+}
+
+void LocalEngine::Commit(const Step& step, const StepResult& result, Clock::time_point planned) {
   const Clock::duration on_device = Clock::now() - planned;
   for (RequestId id : scheduler_.newly_started()) recipients_.NoteStart(id, planned);
   scheduler_.Commit(result, updates_);
+  if (expert_counter_) expert_counter_->Add(result.routes);
   const Clock::time_point now = Clock::now();
   const double seconds = Seconds(now - std::exchange(step_start_, now));
   scheduler_.NoteStepTime(seconds);
   CountStep(stats_, step, scheduler_.only_decodes(), seconds, Seconds(on_device));
-  PublishAndDeliver();
 }
 
 // In this order, so that whoever has a request's last update finds it gone from the statistics.
@@ -249,6 +262,7 @@ void LocalEngine::PublishAndDeliver() {
   {
     const std::lock_guard lock(mutex_);
     published_stats_ = stats_;
+    if (scheduler_.Idle()) busy_since_.reset();
     queued_requests_ = now.queued_requests;
   }
   recipients_.Deliver(updates_);
@@ -256,7 +270,8 @@ void LocalEngine::PublishAndDeliver() {
 
 // Neither the device nor the scheduler can be trusted after an exception.
 void LocalEngine::Fail(const std::string& cause) {
-  const std::string message = fmt::format("the engine has failed and needs a restart: {}", cause);
+  pace_.group().Fail(cause);
+  const std::string message = FailureMessage(*pace_.group().failure());
   spdlog::error("{}", message);
   std::unique_lock lock(mutex_);
   failure_ = message;
@@ -272,9 +287,11 @@ void LocalEngine::Fail(const std::string& cause) {
 
 }  // namespace
 
-std::unique_ptr<Engine> MakeLocalEngine(EngineInfo info, const StepLimits& limits,
-                                        Forward forward) {
-  return std::make_unique<LocalEngine>(std::move(info), limits, std::move(forward));
+std::unique_ptr<Engine> MakeLocalEngine(EngineInfo info, const StepLimits& limits, Forward forward,
+                                        std::shared_ptr<Group> group) {
+  if (!group) group = std::make_shared<Group>();
+  return std::make_unique<LocalEngine>(std::move(info), limits, std::move(forward),
+                                       std::move(group));
 }
 
 }  // namespace waybill

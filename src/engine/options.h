@@ -11,6 +11,19 @@ namespace waybill {
 
 enum class DeviceChoice : uint8_t { kAuto, kCuda, kCpu };
 
+// How ranks share the work. engine/ranks/ranks.h makes their engines.
+struct ParallelOptions {
+  int ranks = 1;
+  bool expert_parallel = false;  // If not, they are replicas, and the next four are unused.
+  bool two_stage = false;
+  std::optional<int> ranks_per_node;  // By default, all.
+  int max_dispatch_tokens = 1024;
+  std::filesystem::path expert_placement;
+
+  int local_ranks = 1;        // Consecutive ones that share this host's cores, memory and GPUs.
+  bool loopback_only = true;  // Whether all are on this host.
+};
+
 // Messages call each field by its flag. What is left empty is chosen to suit the model and the
 // device. Only the weights, the quantization and the back end have a say in a result's bits.
 struct EngineOptions {
@@ -30,6 +43,7 @@ struct EngineOptions {
 
   SpeculationOptions speculation;
   std::filesystem::path draft_model;  // A folder with the draft layer, if `model` lacks it.
+  ParallelOptions parallel;
   bool prefix_caching = true;
   bool graphs = true;       // CUDA only.
   int threads = 0;          // CPU only; 0 for all that the process may use.

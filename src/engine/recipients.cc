@@ -6,18 +6,14 @@
 #include <utility>
 
 namespace waybill {
-namespace {
 
-// A sink's fault costs its own request an update, and the others nothing.
-void Send(const UpdateSink& sink, Update&& update) {
+void SendUpdate(const UpdateSink& sink, Update&& update) {
   try {
     sink(std::move(update));
   } catch (const std::exception& error) {
     spdlog::error("an update was lost, because its sink threw: {}", error.what());
   }
 }
-
-}  // namespace
 
 void Recipients::Add(RequestId id, int choices, UpdateSink sink, Clock::time_point submitted) {
   recipients_[id] = {.sink = std::move(sink),
@@ -47,7 +43,7 @@ void Recipients::Deliver(std::vector<Update>& updates) {
       --recipient.open_choices;
     }
     update.queue_seconds = recipient.queue_seconds;
-    Send(recipient.sink, std::move(update));
+    SendUpdate(recipient.sink, std::move(update));
     if (recipient.open_choices == 0) recipients_.erase(id);
   }
   updates.clear();
@@ -57,7 +53,7 @@ void Recipients::EndAll(const Finish& finish) {
   for (const auto& [id, recipient] : std::exchange(recipients_, {})) {
     for (int choice = 0; choice < std::ssize(recipient.ended); ++choice) {
       if (recipient.ended[choice]) continue;
-      Send(recipient.sink, {.request = id, .choice = choice, .finish = finish});
+      SendUpdate(recipient.sink, {.request = id, .choice = choice, .finish = finish});
     }
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -11,6 +12,14 @@ namespace waybill {
 using Clock = std::chrono::steady_clock;
 
 inline double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+// A sink's fault costs its own request an update, and the others nothing.
+void SendUpdate(const UpdateSink& sink, Update&& update);
+
+// What clients are told once an engine has failed.
+inline std::string FailureMessage(const std::string& cause) {
+  return "the engine has failed and needs a restart: " + cause;
+}
 
 // The sinks of the open requests. They are kept apart from the scheduler, so that every choice can
 // still be ended when it has thrown. Not thread-safe.

@@ -49,20 +49,19 @@ class Server {
     spdlog::info("listening on {}", url);
   }
 
-  void Load(EngineOptions engine_options) {
-    engine_options.record_routes |=
-        options_.replay.enable_routing_replay || options_.return_routed_experts;
+  void Load(EngineOptions engine_options, const std::optional<Hosting>& hosting) {
+    engine_options.record_routes |= options_.needs_routes();
     // First, so that a bad template does not wait for the weights.
     auto chat_template = ChatTemplate::Load(engine_options.model, options_.chat_template);
     backend_ =
-        std::make_unique<Backend>(options_, MakeEngine(engine_options), std::move(chat_template));
+        std::make_unique<Backend>(options_, hosting ? hosting->make_engine(engine_options) : MakeEngine(engine_options), std::move(chat_template));
   }
 
-  void RunUntilSignal() {
-    http_.OnStopSignal([this] { signalled_.count_down(); });
+  void Run(const std::optional<Hosting>& hosting) {
+    if (!hosting) http_.OnStopSignal([this] { signalled_.count_down(); });
     dispatcher_.Open(*backend_);
     spdlog::info("ready to serve {:?}", backend_->model.name());
-    signalled_.wait();
+    hosting ? hosting->wait_for_end() : signalled_.wait();
     spdlog::info("shutting down");
   }
 
@@ -76,12 +75,13 @@ class Server {
 
 }  // namespace
 
-void Serve(const ServerOptions& options, EngineOptions engine_options) {
+void Serve(const ServerOptions& options, EngineOptions engine_options,
+           const std::optional<Hosting>& hosting) {
   CheckTraceForms(options);
   Server server(options);
   server.Listen();
-  server.Load(std::move(engine_options));
-  server.RunUntilSignal();
+  server.Load(std::move(engine_options), hosting);
+  server.Run(hosting);
 }
 
 }  // namespace waybill

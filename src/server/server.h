@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -10,6 +12,8 @@
 #include "replay/encoding.h"
 
 namespace waybill {
+
+class Engine;
 
 struct ServerOptions {
   std::string host = "127.0.0.1";
@@ -27,11 +31,20 @@ struct ServerOptions {
   ReplayConfig replay;
   bool return_routed_experts = false;
   TraceEncoding routed_experts_format = TraceEncoding::kSglang;  // On the OpenAI routes.
+
+  bool needs_routes() const { return replay.enable_routing_replay || return_routed_experts; }
+};
+
+// For a server that is a rank of a group.
+struct Hosting {
+  std::function<std::unique_ptr<Engine>(const EngineOptions&)> make_engine;  // For MakeEngine().
+  std::function<void()> wait_for_end;  // In place of waiting for a signal.
 };
 
 // Binds the ports, logs "listening on http://HOST:PORT", loads the model while requests wait, and
 // serves until SIGINT or SIGTERM. It then aborts the open requests, answers them, and returns once
 // their traces are stored. Throws ConfigError or FileError, and only before it is ready.
-void Serve(const ServerOptions& options, EngineOptions engine_options);
+void Serve(const ServerOptions& options, EngineOptions engine_options,
+           const std::optional<Hosting>& hosting = std::nullopt);
 
 }  // namespace waybill

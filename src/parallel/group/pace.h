@@ -22,8 +22,6 @@ struct Round {
 // alone, goes at its own pace.
 class Pace {
  public:
-  // For a rank alone.
-  Pace() : Pace(std::make_shared<Group>(), /*lockstep=*/false) {}
   Pace(std::shared_ptr<Group> group, bool lockstep);
 
   Group& group() const { return *group_; }
