@@ -42,8 +42,8 @@ class Lifeline {
   bool ready_ = false;
 };
 
-// Forks, so the process must have no other thread and must not have touched a GPU. It blocks SIGINT,
-// SIGTERM, SIGCHLD and SIGUSR1 for good, in the ranks too.
+// Forks, so the process must have no other thread and must not have touched a GPU. It blocks
+// SIGINT, SIGTERM, SIGCHLD and SIGUSR1 for good, in the ranks too.
 class Launcher {
  public:
   // `timeout` is that of GroupOptions.

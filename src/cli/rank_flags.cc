@@ -24,10 +24,11 @@ void SettleRanks(const RankFlags& flags, ParallelOptions& parallel) {
         ep_size, parallel.ranks));
   }
   parallel.expert_parallel |= ep_size > 1;
-  if (parallel.expert_parallel || (!parallel.two_stage && parallel.expert_placement.empty())) return;
-  throw ConfigError(fmt::format("{} needs --enable-expert-parallel; add that, or leave it out",
-                                parallel.two_stage ? "--use-internode-ll-two-stage"
-                                                   : "--expert-placement"));
+  if (parallel.expert_parallel || (!parallel.two_stage && parallel.expert_placement.empty()))
+    return;
+  throw ConfigError(
+      fmt::format("{} needs --enable-expert-parallel; add that, or leave it out",
+                  parallel.two_stage ? "--use-internode-ll-two-stage" : "--expert-placement"));
 }
 
 // A single address names only the rendezvous.
@@ -59,18 +60,19 @@ std::optional<int> OwnNode(const RankFlags& flags) {
     if (IsOwnAddress(flags.ips[node])) own.push_back(node);
   }
   if (own.size() == 1) return own[0];
-  throw ConfigError(fmt::format("{} of --ips are this host's; say which node it is with --node-rank",
-                                own.empty() ? "none" : "several"));
+  throw ConfigError(
+      fmt::format("{} of --ips are this host's; say which node it is with --node-rank",
+                  own.empty() ? "none" : "several"));
 }
 
 void CheckServers(const RankFlags& flags, int local_ranks) {
   if (flags.ports.empty()) return;
   const auto check = [local_ranks](const char* flag, int count) {
     if (count == local_ranks) return;
-    throw ConfigError(fmt::format(
-        "{} counts {}, but this node runs {} ranks and each is a server; change it or "
-        "--data-parallel-size",
-        flag, count, local_ranks));
+    throw ConfigError(
+        fmt::format("{} counts {}, but this node runs {} ranks and each is a server; change it or "
+                    "--data-parallel-size",
+                    flag, count, local_ranks));
   };
   if (flags.servers) check("--num-servers", *flags.servers);
   check("--ports", std::ssize(flags.ports));
@@ -94,17 +96,17 @@ void SetRendezvous(RankFlags& flags, const std::string& address) {
 
 Launch PlanLaunch(const RankFlags& flags, ParallelOptions& parallel) {
   if (!(flags.rank_timeout >= 1 && flags.rank_timeout <= 1e6)) {
-    throw ConfigError(fmt::format("--rank-timeout is {}; use 1 to 1000000 seconds",
-                                  flags.rank_timeout));
+    throw ConfigError(
+        fmt::format("--rank-timeout is {}; use 1 to 1000000 seconds", flags.rank_timeout));
   }
   SettleRanks(flags, parallel);
   const int nodes = SettleNodes(flags, parallel);
   const std::optional<int> node = OwnNode(flags);
   if (node >= nodes) {
-    throw ConfigError(fmt::format(
-        "--node-rank is {}, but must be below the number of nodes, {}; see --ips and "
-        "--ranks-per-node",
-        *node, nodes));
+    throw ConfigError(
+        fmt::format("--node-rank is {}, but must be below the number of nodes, {}; see --ips and "
+                    "--ranks-per-node",
+                    *node, nodes));
   }
   parallel.local_ranks = node ? *parallel.ranks_per_node : parallel.ranks;
   CheckServers(flags, parallel.local_ranks);

@@ -64,8 +64,8 @@ struct EngineStats {
   DraftCounts drafts;
   int64_t steps = 0;
   int64_t rows = 0;
-  double step_seconds = 0;    // Planning, running, committing and delivering.
-  double device_seconds = 0;  // The running alone.
+  double step_seconds = 0;                 // Planning, running, committing and delivering.
+  double device_seconds = 0;               // The running alone.
   std::array<int64_t, 2> sent_bytes = {};  // To other ranks, in each stage of the exchange.
   // Of those steps, the ones in which every sequence had one row, and its drafts.
   int64_t decode_steps = 0;

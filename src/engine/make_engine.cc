@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <exception>
 #include <utility>
 
 #include "cpu/cpu.h"
@@ -10,6 +11,8 @@
 #include "engine/engine.h"
 #include "engine/local_engine.h"
 #include "engine/memory_plan.h"
+#include "engine/ranks/joining.h"
+#include "engine/ranks/ranks.h"
 #include "model/config.h"
 #include "model/decoder.h"
 #include "text/tokenizer.h"
@@ -21,8 +24,8 @@ namespace {
 class LoadedModel {
  public:
   LoadedModel(std::unique_ptr<Device> device, const ModelConfig& config, const MemoryPlan& plan,
-              const EngineOptions& options)
-      : device_(std::move(device)), decoder_(*device_, config) {
+              const EngineOptions& options, std::shared_ptr<Group> group, Transport* transport)
+      : group_(std::move(group)), device_(std::move(device)), decoder_(*device_, config) {
     if (options.dummy_weights) {
       decoder_.Randomize();
     } else {
@@ -30,16 +33,25 @@ class LoadedModel {
     }
     cache_ = device_->Allocate(ArenaTag::kCache, plan.pages * device_->PageBytes(config.shape));
     executor_ = device_->MakeExecutor(config.shape, plan.limits);
+    if (config.shape.exchange.ranks > 1) {
+      executor_->Connect(transport ? Link{.transport = transport}
+                                   : OpenLink(*group_, options.parallel, *device_, transport_));
+      on_failure_ = group_->Subscribe(Topic::kFailed,
+                                      [this](int, const std::string&) { executor_->Disconnect(); });
+    }
     executor_->Bind(*cache_, [this](Operations& operations) { decoder_.Forward(operations); });
   }
 
   StepResult Run(const Step& step) { return executor_->Run(step); }
 
  private:
+  std::shared_ptr<Group> group_;
   std::unique_ptr<Device> device_;
   Decoder decoder_;
   std::unique_ptr<Arena> cache_;
+  std::unique_ptr<Transport> transport_;
   std::unique_ptr<Executor> executor_;
+  Group::Subscription on_failure_;
 };
 
 bool UsesGpu(DeviceChoice choice) {
@@ -51,9 +63,11 @@ bool UsesGpu(DeviceChoice choice) {
   return gpu.gpu_present && gpu.obstacle.empty();
 }
 
-std::unique_ptr<Device> MakeDevice(const EngineOptions& options, bool on_gpu) {
-  if (on_gpu) return cuda::MakeDevice({.graphs = options.graphs});
-  return cpu::MakeDevice({.threads = options.threads, .simd_target = options.simd_target});
+std::unique_ptr<Device> MakeDevice(const EngineOptions& options, bool on_gpu, int rank) {
+  const int local_ranks = options.parallel.local_ranks;
+  if (on_gpu) return cuda::MakeDevice({.graphs = options.graphs, .gpu = rank % local_ranks});
+  return cpu::MakeDevice(
+      {.threads = options.threads, .simd_target = options.simd_target, .sharers = local_ranks});
 }
 
 void CheckRecording(const EngineOptions& options, const ModelConfig& config) {
@@ -124,27 +138,47 @@ void LogPlan(const EngineInfo& info, const ModelNeeds& needs) {
   }
 }
 
-}  // namespace
-
-std::unique_ptr<Engine> MakeEngine(const EngineOptions& options) {
+std::unique_ptr<Engine> Assemble(const EngineOptions& options, const std::shared_ptr<Group>& group,
+                                 Transport* transport) {
   CheckOptions(options);
-  const ModelConfig config = ReadModelConfig(
+  ModelConfig config = ReadModelConfig(
       options.model, ParseQuantization(options.quantization, options.quant_group_size),
       options.speculation.uses_draft_layer());
   CheckRecording(options, config);
   const bool on_gpu = UsesGpu(options.device);
-  std::unique_ptr<Device> device = MakeDevice(options, on_gpu);
+  AgreeOnModel(*group, options, on_gpu, config);
+  std::unique_ptr<Device> device = MakeDevice(options, on_gpu, group->rank());
   device->CheckSupport(config.shape);
   const ModelNeeds needs{.shape = config.shape,
                          .context = config.context_length,
                          .weight_bytes = WeightBytes(*device, config)};
-  const MemoryPlan plan = PlanMemory(options, needs, *device, on_gpu);
+  MemoryPlan plan = PlanMemory(options, needs, *device, on_gpu);
+  AgreeOnPlan(*group, plan);
   EngineInfo info = Describe(options, config, *device, plan);
+  info.rank = group->rank();
   LogPlan(info, needs);
 
-  const auto model = std::make_shared<LoadedModel>(std::move(device), config, plan, options);
-  return MakeLocalEngine(std::move(info), plan.limits,
-                         [model](const Step& step) { return model->Run(step); });
+  const auto model =
+      std::make_shared<LoadedModel>(std::move(device), config, plan, options, group, transport);
+  group->Gather("loaded");  // No rank is ready before all are.
+  return MakeLocalEngine(
+      std::move(info), plan.limits, [model](const Step& step) { return model->Run(step); }, group);
+}
+
+}  // namespace
+
+std::unique_ptr<Engine> MakeRankEngine(const EngineOptions& options,
+                                       const std::shared_ptr<Group>& group, Transport* transport) {
+  try {
+    return Assemble(options, group, transport);
+  } catch (const std::exception& error) {
+    group->Fail(error.what());
+    throw;
+  }
+}
+
+std::unique_ptr<Engine> MakeEngine(const EngineOptions& options) {
+  return MakeRankEngine(options, std::make_shared<Group>());
 }
 
 }  // namespace waybill

@@ -79,6 +79,33 @@ void AddSteps(Readings& out, const EngineStats& engine) {
   out.Counter("waybill:decode_seconds_total", "Time in those.", engine.decode_seconds);
 }
 
+void AddRanks(Readings& out, const Engine& engine, const EngineStats& stats) {
+  const auto add = [](prometheus::MetricFamily& family, Labels labels, int64_t value) {
+    family.metric.emplace_back().label = std::move(labels);
+    family.metric.back().counter.value = value;
+  };
+  const EngineInfo& info = engine.info();
+  const ExchangeShape& exchange = info.shape.exchange;
+  if (exchange.ranks > 1) {
+    prometheus::MetricFamily& bytes = out.families.emplace_back(
+        "waybill:exchange_bytes_total", "Sent to other ranks, replies included.",
+        prometheus::MetricType::Counter);
+    add(bytes, {{"hop", exchange.stages == 1 ? "all" : "rail"}}, stats.sent_bytes[0]);
+    if (exchange.stages == 2) add(bytes, {{"hop", "node"}}, stats.sent_bytes[1]);
+  }
+  const std::vector<int64_t> counts = engine.ExpertTokens();
+  if (counts.empty()) return;
+  prometheus::MetricFamily& tokens =
+      out.families.emplace_back("waybill:expert_tokens_total", "Positions run that chose it.",
+                                prometheus::MetricType::Counter);
+  for (int i = 0; i < std::ssize(counts); ++i) {
+    add(tokens,
+        {{"moe_layer", std::to_string(i / info.shape.experts)},
+         {"expert", std::to_string(i % info.shape.experts)}},
+        counts[i]);
+  }
+}
+
 void AddTraces(Readings& out, const TraceWriterCounters& traces) {
   out.Gauge("waybill:traces_queued", "Traces on their way to the store.", traces.queued);
   out.Gauge("waybill:traces_queued_bytes", "Their size.", traces.queued_bytes);
@@ -124,12 +151,13 @@ void Metrics::ObserveSuccess(double latency) {
   observed_->successes.Increment();
 }
 
-std::string Metrics::Render(const EngineInfo& info, const EngineStats& engine,
-                            const TraceWriterCounters& traces) const {
+std::string Metrics::Render(const Engine& engine, const TraceWriterCounters& traces) const {
+  const EngineStats stats = engine.Stats();
   Readings readings{observed_->registry.Collect()};
-  AddFastDeploy(readings, engine);
-  AddVllm(readings, model_name_, info, engine);
-  AddSteps(readings, engine);
+  AddFastDeploy(readings, stats);
+  AddVllm(readings, model_name_, engine.info(), stats);
+  AddSteps(readings, stats);
+  AddRanks(readings, engine, stats);
   AddTraces(readings, traces);
   return prometheus::TextSerializer().Serialize(readings.families);
 }

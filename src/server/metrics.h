@@ -6,8 +6,7 @@
 
 namespace waybill {
 
-struct EngineInfo;
-struct EngineStats;
+class Engine;
 struct TraceWriterCounters;
 
 // What /metrics reports, under FastDeploy's names, vLLM's and our own. Each choice of a request is
@@ -24,8 +23,7 @@ class Metrics {
   void ObserveSuccess(double latency);
 
   // In Prometheus's text format.
-  std::string Render(const EngineInfo& info, const EngineStats& engine,
-                     const TraceWriterCounters& traces) const;
+  std::string Render(const Engine& engine, const TraceWriterCounters& traces) const;
 
  private:
   struct Observed;

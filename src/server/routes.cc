@@ -17,8 +17,7 @@ void Health(Backend& backend, const Call& call) {
 
 void ReportMetrics(Backend& backend, const Call& call) {
   call.responder->Send(
-      {.body = backend.metrics.Render(backend.engine->info(), backend.engine->Stats(),
-                                      backend.generator.trace_counters()),
+      {.body = backend.metrics.Render(*backend.engine, backend.generator.trace_counters()),
        .content_type = Metrics::kContentType});
 }
 

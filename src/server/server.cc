@@ -53,8 +53,9 @@ class Server {
     engine_options.record_routes |= options_.needs_routes();
     // First, so that a bad template does not wait for the weights.
     auto chat_template = ChatTemplate::Load(engine_options.model, options_.chat_template);
-    backend_ =
-        std::make_unique<Backend>(options_, hosting ? hosting->make_engine(engine_options) : MakeEngine(engine_options), std::move(chat_template));
+    backend_ = std::make_unique<Backend>(
+        options_, hosting ? hosting->make_engine(engine_options) : MakeEngine(engine_options),
+        std::move(chat_template));
   }
 
   void Run(const std::optional<Hosting>& hosting) {

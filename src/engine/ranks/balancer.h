@@ -10,8 +10,8 @@
 namespace waybill {
 
 // Chooses a rank for each request: the one with the fewest open choices, less a bonus for the share
-// of the prompt that it probably has in its cache. A wrong guess costs time and never changes a bit.
-// Not thread-safe.
+// of the prompt that it probably has in its cache. A wrong guess costs time and never changes a
+// bit. Not thread-safe.
 class Balancer {
  public:
   // Each rank has `pages` to cache prefixes in, or 0, and runs `batch` choices at once.

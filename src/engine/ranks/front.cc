@@ -27,9 +27,9 @@ int PrefixPages(const EngineInfo& info) {
 
 void Add(EngineStats& sum, const EngineStats& rank) {
   using Stats = EngineStats;
-  for (const auto count : {&Stats::prompt_tokens, &Stats::cached_tokens, &Stats::generated_tokens,
-                           &Stats::preemptions, &Stats::steps, &Stats::rows, &Stats::decode_steps,
-                           &Stats::decode_rows}) {
+  for (const auto count :
+       {&Stats::prompt_tokens, &Stats::cached_tokens, &Stats::generated_tokens, &Stats::preemptions,
+        &Stats::steps, &Stats::rows, &Stats::decode_steps, &Stats::decode_rows}) {
     sum.*count += rank.*count;
   }
   for (const auto amount : {&Stats::cache_usage, &Stats::step_seconds, &Stats::device_seconds,

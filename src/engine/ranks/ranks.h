@@ -13,7 +13,8 @@ class Group;
 // As MakeEngine(), on every rank at once; options or models that differ are refused. Rows travel by
 // `transport`, which must outlive the engine, or else by NCCL or UCX. Destroying the engine stops
 // the group, and with shared experts waits until every rank's is being destroyed.
-std::unique_ptr<Engine> MakeRankEngine(const EngineOptions& options, std::shared_ptr<Group> group,
+std::unique_ptr<Engine> MakeRankEngine(const EngineOptions& options,
+                                       const std::shared_ptr<Group>& group,
                                        Transport* transport = nullptr);
 
 // On rank 0: one engine for the whole group, which gives each request to a rank.

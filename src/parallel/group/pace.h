@@ -28,8 +28,8 @@ class Pace {
   CommandRelay& commands() { return commands_; }
 
   // `load` is that of the step that this rank has planned, or empty. A rank that is `leaving` still
-  // serves the others, until all are. If there is nothing to do, this first sleeps until Wake() or a
-  // command, and the round is empty. Throws Error when the group fails.
+  // serves the others, until all are. If there is nothing to do, this first sleeps until Wake() or
+  // a command, and the round is empty. Throws Error when the group fails.
   Round Next(const RankLoad& load, bool leaving);
 
  private:

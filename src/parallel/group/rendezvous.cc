@@ -56,9 +56,10 @@ class Reception {
     const Instant deadline = Instant::clock::now() + Patience(options_);
     for (std::vector<int> absent = Absent(); !absent.empty(); absent = Absent()) {
       if (Instant::clock::now() >= deadline) {
-        Refuse(fmt::format("rank {} did not arrive within {} times --rank-timeout; start every "
-                           "node, with the same --ips and --rendezvous-port",
-                           fmt::join(absent, ", "), kTimeoutsToArrive));
+        Refuse(
+            fmt::format("rank {} did not arrive within {} times --rank-timeout; start every "
+                        "node, with the same --ips and --rendezvous-port",
+                        fmt::join(absent, ", "), kTimeoutsToArrive));
       }
       Wait(deadline);
       for (Caller& caller : callers_) Hear(caller);
@@ -115,9 +116,10 @@ class Reception {
 
   void Check(const Hello& hello) {
     if (hello.version != options_.version) {
-      Refuse(fmt::format("waybill's version is {:?} on rank {} but {:?} on rank 0; install the "
-                         "same on every node",
-                         hello.version, hello.rank, options_.version));
+      Refuse(
+          fmt::format("waybill's version is {:?} on rank {} but {:?} on rank 0; install the "
+                      "same on every node",
+                      hello.version, hello.rank, options_.version));
     }
     if (hello.ranks != options_.ranks) {
       Refuse(Mismatch("--data-parallel-size", hello.rank, std::to_string(hello.ranks),
@@ -126,7 +128,8 @@ class Reception {
     for (const auto& [channel, known] : callers_) {
       if (channel.open() && known && known->rank == hello.rank &&
           known->for_gathers == hello.for_gathers) {
-        Refuse(fmt::format("rank {} arrived twice; give each node its own --node-rank", hello.rank));
+        Refuse(
+            fmt::format("rank {} arrived twice; give each node its own --node-rank", hello.rank));
       }
     }
   }
