@@ -36,7 +36,7 @@ void RunRank(const ServerOptions& server, EngineOptions engine, bool port_each,
     return port_each || joining.rank != 0 ? std::move(own) : MakeFront(std::move(own), group);
   };
   if (port_each || joining.rank == 0) {
-    Serve(server, std::move(engine), {make_engine, [&group] { WaitForEnd(*group); }});
+    Serve(server, std::move(engine), Hosting{make_engine, [&group] { WaitForEnd(*group); }});
   } else {
     engine.record_routes |= server.needs_routes();
     const std::unique_ptr<Engine> own = make_engine(engine);
