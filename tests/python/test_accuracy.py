@@ -6,6 +6,7 @@ change to the CPU's arithmetic, delete it and run
         --save-baseline tests/python/sums_baseline -- --device cpu
 """
 
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -13,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from e2e.random_models import TINY, make_model
 from harness import EMBEDDED_MODEL, program
+from safetensors.torch import load_file, save_file
 from waybill import LocalStore
 from waybill.accuracy.__main__ import check_baseline, check_batching, main
 from waybill.accuracy.rollouts import CHATS, Rollout, Rollouts
@@ -40,8 +43,29 @@ def save_glm(folder, experts):
     return folder
 
 
-def test_ernie_matches_the_saved_baseline(suite):
-    status, report = suite(*SUMS, "--baseline", BASELINE, "--", "--device=cpu")
+def save_glm_draft(folder, model):
+    """A draft layer that is a copy of the model's last, with experts of its own."""
+    config = json.loads((model / "config.json").read_text())
+    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+    last = f"model.layers.{layers - 1}."
+    tensors = load_file(model / "model.safetensors")
+    draft = {name.removeprefix(last): t for name, t in tensors.items() if name.startswith(last)}
+    draft |= {f"{n}.weight": torch.ones(hidden) for n in ["enorm", "hnorm", "shared_head.norm"]}
+    draft["eh_proj.weight"] = torch.eye(hidden).repeat(1, 2)
+    folder.mkdir()
+    named = {f"model.layers.{layers}.{name}": tensor for name, tensor in draft.items()}
+    save_file(named, folder / "model.safetensors")
+    return folder
+
+
+def mtp_flag(**keys):
+    config = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False} | keys
+    return f"--speculative-config={json.dumps(config)}"
+
+
+@pytest.mark.parametrize("flags", [[], [mtp_flag()]], ids=["plain", "mtp"])
+def test_ernie_matches_the_saved_baseline(suite, flags):
+    status, report = suite(*SUMS, "--baseline", BASELINE, "--", "--device=cpu", *flags)
     assert status == 0, report
     assert report.count("ok    baseline") == 2
 
@@ -51,13 +75,14 @@ def test_quantized_ernie_passes(suite, device):
     assert status == 0, report
 
 
-def test_glm_matches_its_baseline_and_replay_lowers_its_kl(suite, device, tmp_path):
+def test_glm_with_mtp_matches_its_baseline_and_replay_lowers_its_kl(suite, device, tmp_path):
     model = save_glm(tmp_path / "glm", experts=12), "--max-tokens=40", "--samples=4"
     flags = "--", "--device", device, "--quantization=wfp8afp8"
     saving = "--save-baseline", tmp_path / "baseline", "--no-reference"
     assert suite(*model, *saving, *flags, "--max-num-seqs=1")[0] == 0
     schedule = "--max-num-seqs=8", "--max-num-batched-tokens=16"
-    status, report = suite(*model, "--baseline", tmp_path / "baseline", *flags, *schedule)
+    mtp = mtp_flag(model=str(save_glm_draft(tmp_path / "draft", tmp_path / "glm")))
+    status, report = suite(*model, "--baseline", tmp_path / "baseline", *flags, *schedule, mtp)
     assert status == 0, report
     without, with_trace = re.search(r"KL is (\S+) without the trace, and (\S+)", report).groups()
     assert float(with_trace) < float(without)
