@@ -47,6 +47,7 @@ class Drafting {
     const Target target = RunAlone(step);
     Commit(step, target);
     std::vector<Rows> chains;
+    chains.reserve(step.proposals.size());
     for (const Proposal& proposal : step.proposals) {
       chains.push_back(sequences_[proposal.range].slots);
     }
