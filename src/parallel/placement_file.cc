@@ -20,7 +20,7 @@ std::vector<ExpertId> ReadRank(const Json& list, const std::string& where, int e
   }
   std::vector<ExpertId> held;
   for (const Json& id : list) {
-    if (!id.is_number_unsigned() || id >= experts) {
+    if (!id.is_number_unsigned() || id.get<uint64_t>() >= static_cast<uint64_t>(experts)) {
       throw FileError(fmt::format(
           "{} holds {}; the model's experts are the integers 0 to {}", where,
           id.is_number() ? id.dump() : std::string("a JSON ") + id.type_name(), experts - 1));

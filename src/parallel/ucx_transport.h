@@ -9,7 +9,7 @@
 namespace waybill {
 
 // Tagged UCX messages between processes: by shared memory within a host, and else by the network.
-// It notices a peer that dies, but not one that hangs. One thread at a time may use it, but for
+// It notices a process that dies, but not one that hangs. One thread at a time may use it, but for
 // Stop(). After a hop has thrown, every later one does.
 class UcxTransport : public Transport {
  public:

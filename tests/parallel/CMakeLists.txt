@@ -1,0 +1,1 @@
+waybill_test(parallel waybill_parallel waybill_model waybill_cpu waybill_cuda)
