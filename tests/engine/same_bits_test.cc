@@ -224,8 +224,11 @@ void ExpectTheSettingsMattered(const std::string& settings, const EngineOptions&
               has("drafts=wrong") || has("drafts=mixed"));
   }
   EXPECT_EQ(stats.cached_tokens > 0, options.prefix_caching);
-  EXPECT_EQ(stats.preemptions > 0,
-            options.max_total_tokens == kTightPool && options.max_num_seqs > 1);
+  // Drafts can get the first sequences through the tight pool before the last have started.
+  const bool crowded = options.max_total_tokens == kTightPool && options.max_num_seqs > 1;
+  if (!crowded || has("drafts=none")) {
+    EXPECT_EQ(stats.preemptions > 0, crowded);
+  }
 }
 
 class SameBitsTest : public BackendTest {
