@@ -39,6 +39,11 @@ constexpr const char* kGenerateExamples = R"(Examples:
   waybill generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --temperature 0
   waybill generate ./my-model "Once upon a time" --raw --max-tokens 50 --json)";
 
+constexpr const char* kTraceExamples = R"(Examples:
+  waybill trace show traces/problem-17 --model ./my-model
+  waybill trace diff baseline traces --threshold 0.99
+  waybill trace plot traces -o load.svg)";
+
 template <typename Integer>
 CLI::Validator Between(Integer lowest, Integer highest = std::numeric_limits<Integer>::max()) {
   return CLI::Validator(
@@ -306,6 +311,34 @@ void AddGenerate(CLI::App& program, CommandLine& line) {
   });
 }
 
+void AddTrace(CLI::App& program, CommandLine& line) {
+  CLI::App& app = *program.add_subcommand("trace", "Shows, compares and plots stored traces");
+  app.usage("Usage: waybill trace COMMAND")->footer(kTraceExamples);
+  const auto add = [&](Command command, const std::string& name, const std::string& help) {
+    CLI::App* added = app.add_subcommand(name, help)->usage("");
+    added->callback([&line, command] { line.command = command; });
+    const std::string or_store = command == Command::kShow ? "" : ", or a whole store";
+    added->add_option("TRACE", line.trace.path, "A folder <store>/<key>" + or_store)->required();
+    return added;
+  };
+  CLI::App* show = add(Command::kShow, "show", "Lists the tokens with their experts");
+  AddText(
+      *show, "--model", [&](const std::string& model) { line.model = model; },
+      "The checkpoint whose tokenizer spells the tokens");
+  CLI::App* diff = add(Command::kDiff, "diff", "Gives each layer's overlap; exits with 1 if low");
+  diff->add_option("OTHER", line.trace.other, "What to compare it with")->required();
+  diff->add_option("--threshold", line.trace.threshold, "The least overlap, from 0 to 1")
+      ->capture_default_str();
+  add(Command::kPlot, "plot", "Draws each layer's expert load")
+      ->add_option("-o,--output", line.trace.output, "The SVG file")
+      ->capture_default_str();
+  app.callback([&] {
+    if (app.get_subcommands().empty()) throw ConfigError("trace needs show, diff or plot");
+    if (line.trace.threshold >= 0 && line.trace.threshold <= 1) return;
+    throw ConfigError(fmt::format("--threshold is {}; use 0 to 1", line.trace.threshold));
+  });
+}
+
 // Spells each known flag with hyphens, and leaves every other argument as it is.
 std::vector<std::string> WithHyphens(std::vector<std::string> arguments, CLI::App& program) {
   const CLI::App* command =
@@ -361,6 +394,7 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
   program.set_version_flag("--version", "", "Prints the version and the back ends");
   AddServe(program, line);
   AddGenerate(program, line);
+  AddTrace(program, line);
   try {
     std::vector<std::string> reversed = Escaped(WithHyphens(arguments, program));
     std::ranges::reverse(reversed);
@@ -375,7 +409,7 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
   }
   RefuseLeftovers(program);
   ApplySpeculationFlags(line.speculation, line.model, line.engine);
-  line.hub.weights = !line.engine.dummy_weights;
+  line.hub.weights = !line.engine.dummy_weights && line.command != Command::kShow;
   return line;
 }
 

@@ -7,12 +7,13 @@
 #include "checkpoint/hub.h"
 #include "cli/generate.h"
 #include "cli/speculation_flags.h"
+#include "cli/trace/commands.h"
 #include "engine/options.h"
 #include "server/server.h"
 
 namespace waybill {
 
-enum class Command { kDemo, kHelp, kVersion, kServe, kGenerate };
+enum class Command { kDemo, kHelp, kVersion, kServe, kGenerate, kShow, kDiff, kPlot };
 
 // What the arguments ask for. `engine.model` is empty until `model` has been resolved.
 struct CommandLine {
@@ -25,6 +26,7 @@ struct CommandLine {
   SpeculationFlags speculation;  // Already applied to `engine`.
   ServerOptions server;
   GenerateOptions generate;
+  TraceOptions trace;
 };
 
 // `arguments` leave out the program's name. Throws ConfigError.

@@ -78,7 +78,8 @@ void RunServer(const CommandLine& line) {
   Serve(options, WithModelFolder(line));
 }
 
-void Execute(const CommandLine& line) {
+int Execute(const CommandLine& line) {
+  int status = 0;
   LogToStderr(line.log_level);
   switch (line.command) {
     case Command::kDemo:
@@ -96,8 +97,20 @@ void Execute(const CommandLine& line) {
     case Command::kGenerate:
       Generate(line.generate, WithModelFolder(line), std::cout);
       break;
+    case Command::kShow:
+      ShowTrace(line.trace,
+                line.model ? std::optional(ResolveModel(*line.model, line.hub)) : std::nullopt,
+                std::cout);
+      break;
+    case Command::kDiff:
+      status = DiffTraces(line.trace, std::cout) ? 0 : 1;
+      break;
+    case Command::kPlot:
+      PlotTraces(line.trace, std::cout);
+      break;
   }
   if (!std::cout.flush()) throw FileError("cannot write to standard output");
+  return status;
 }
 
 // Messages quote files and arguments, which must not break the line or steer the terminal.
@@ -112,9 +125,8 @@ int Run(const std::vector<std::string>& arguments) {
   int status_on_error = 2;
   try {
     const CommandLine line = ParseCommandLine(arguments);
-    status_on_error = 1;
-    Execute(line);
-    return 0;
+    if (line.trace.path.empty()) status_on_error = 1;
+    return Execute(line);
   } catch (const std::bad_alloc&) {
     PrintError("out of memory; lower --max-total-tokens, or use --quantization");
   } catch (const std::exception& error) {

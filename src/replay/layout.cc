@@ -89,6 +89,7 @@ std::string StoreLayout::Metadata(const Rollout& rollout) const {
       {"total_tokens", rollout.tokens.size()},
       {"tokens_crc32", HashTokens(rollout.tokens)},
       {"weight_versions", std::move(versions)},
+      {"token_ids", rollout.tokens},
   };
   return record.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }

@@ -97,6 +97,7 @@ TEST_F(LocalStoreTest, RecordsWhatTheTraceBelongsTo) {
       "format_version": 1, "id": "a", "choice": 2, "start": 0, "rows": 2, "stored_rows": 5,
       "fused": false, "dtype": "int32", "num_layers": 3, "moe_layers": [1, 2], "num_experts": 8,
       "top_k": 2, "prompt_tokens": 1, "total_tokens": 3, "tokens_crc32": 2967478931,
+      "token_ids": [1, 2, 3],
       "weight_versions": [{"version": "v\"7", "start": 0, "end": 2}]})"));
 }
 
