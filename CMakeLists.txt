@@ -15,6 +15,7 @@ endforeach()
 
 if(WAYBILL_TESTS)
   enable_testing()
+  add_subdirectory(bench)
   add_subdirectory(tests)
 endif()
 

@@ -9,6 +9,7 @@ find_package(PkgConfig REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET hiredis>=1.2)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(ucx REQUIRED ucx)  # Loaded at run time, not linked.
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)

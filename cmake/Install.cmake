@@ -39,4 +39,6 @@ install(FILES ${ucx_libraries} DESTINATION lib COMPONENT data)
 install(FILES ${ucx_modules} DESTINATION lib/ucx COMPONENT data)
 
 install(DIRECTORY models/sums DESTINATION share/waybill/models COMPONENT data OPTIONAL)
+install(DIRECTORY python/waybill DESTINATION share/waybill/python COMPONENT data
+        PATTERN __pycache__ EXCLUDE)
 install(FILES LICENSE DESTINATION . COMPONENT data)

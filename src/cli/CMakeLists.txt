@@ -8,6 +8,7 @@ set_source_files_properties(run.cc PROPERTIES COMPILE_DEFINITIONS
 add_executable(waybill main.cc)
 target_link_libraries(waybill PRIVATE waybill_cli)
 
-# The program looks for the embedded model where an installed copy has it.
+# The program looks for the embedded model and its sidecars where an installed copy has them.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/waybill)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/models ${PROJECT_BINARY_DIR}/share/waybill/models SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/waybill/python SYMBOLIC)

@@ -99,6 +99,9 @@ class Engine {
   // if the request has ended.
   virtual void Abort(RequestId id) = 0;
 
+  // While held, waiting choices stay waiting and running ones go on: for a consumer that is behind.
+  virtual void HoldAdmission(bool held) = 0;
+
   virtual EngineStats Stats() const = 0;
   // [moe_layer][expert]: how many of this engine's rows have chosen each. Empty for a rank alone.
   virtual std::vector<int64_t> ExpertTokens() const { return {}; }

@@ -80,6 +80,7 @@ class LocalEngine final : public Engine {
   const EngineInfo& info() const override { return info_; }
   std::vector<RequestId> SubmitAll(std::vector<Request> requests, UpdateSink sink) override;
   void Abort(RequestId id) override;
+  void HoldAdmission(bool held) override;
   EngineStats Stats() const override;
   std::vector<int64_t> ExpertTokens() const override {
     return expert_counter_ ? expert_counter_->Read() : std::vector<int64_t>();
@@ -116,6 +117,7 @@ class LocalEngine final : public Engine {
   EngineStats published_stats_;
   std::optional<Clock::time_point> busy_since_;
   std::optional<std::string> failure_;
+  bool admission_held_ = false;
   bool stopping_ = false;
 
   // The step thread's own.
@@ -161,6 +163,12 @@ void LocalEngine::Abort(RequestId id) {
   pace_.group().Wake();
 }
 
+void LocalEngine::HoldAdmission(bool held) {
+  const std::lock_guard lock(mutex_);
+  admission_held_ = held;
+  pace_.group().Wake();
+}
+
 EngineStats LocalEngine::Stats() const {
   const std::lock_guard lock(mutex_);
   EngineStats stats = published_stats_;
@@ -199,6 +207,7 @@ void LocalEngine::RunThread() {
 bool LocalEngine::TakeRequests() {
   std::unique_lock lock(mutex_);
   const bool stopping = stopping_;
+  scheduler_.HoldAdmission(admission_held_);
   std::vector<Submission> submissions = std::exchange(submissions_, {});
   std::vector<RequestId> aborts = std::exchange(aborts_, {});
   queued_requests_ += submissions.size();

@@ -1,1 +1,1 @@
-waybill_module(replay USES base cache PRIVATE Boost::headers)
+waybill_module(replay USES base cache PRIVATE Boost::headers PkgConfig::hiredis spdlog::spdlog)

@@ -16,9 +16,15 @@ static_assert(std::endian::native == std::endian::little, "ids are stored as the
 // Changes when a reader of the last version would misread the record or the arrays.
 constexpr int kFormatVersion = 1;
 
-IdType ChooseIdType(RoutingDtype dtype, const RoutingShape& shape) {
-  if (dtype == RoutingDtype::kInt32) return {"int32", "<i4", 4};
-  if (shape.experts + shape.shared_experts < 255) return {"uint8", "|u1", 1};
+bool FollowsFastDeploy(const ReplayConfig& config) {
+  return config.routing_store_type != StoreType::kRedis;
+}
+
+IdType ChooseIdType(const ReplayConfig& config, const RoutingShape& shape) {
+  if (FollowsFastDeploy(config)) {
+    if (config.routing_dtype == RoutingDtype::kInt32) return {"int32", "<i4", 4};
+    if (shape.experts + shape.shared_experts < 255) return {"uint8", "|u1", 1};
+  }
   return {"uint16", "<u2", 2};
 }
 
@@ -48,9 +54,9 @@ uint32_t HashTokens(const std::vector<TokenId>& tokens) {
 
 StoreLayout::StoreLayout(const ReplayConfig& config, RoutingShape shape)
     : shape_(std::move(shape)),
-      id_type_(ChooseIdType(config.routing_dtype, shape_)),
-      fused_(config.use_fused_put),
-      padded_(config.pad_to_max_len) {}
+      id_type_(ChooseIdType(config, shape_)),
+      fused_(FollowsFastDeploy(config) && config.use_fused_put),
+      padded_(FollowsFastDeploy(config) && config.pad_to_max_len) {}
 
 size_t StoreLayout::StoredRows(const Trace& trace) const {
   return std::max<size_t>(trace.rows(), padded_ ? shape_.max_model_len : 0);
@@ -92,6 +98,11 @@ std::string StoreLayout::Metadata(const Rollout& rollout) const {
       {"token_ids", rollout.tokens},
   };
   return record.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+void AppendIds(const Trace& trace, std::string& bytes) {
+  const std::vector<ExpertId> ids = trace.Flatten();
+  bytes.append(reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(ExpertId));
 }
 
 }  // namespace waybill

@@ -17,7 +17,8 @@ struct IdType {
   size_t bytes = 0;
 };
 
-// FastDeploy's arrangement of a stored trace: one [row][top_k] array for each MoE layer.
+// FastDeploy's arrangement of a stored trace: one [row][top_k] array for each MoE layer. Redis has
+// no FastDeploy readers to serve, so there the options do not apply and ids stay as they are held.
 class StoreLayout {
  public:
   // Every byte of a padding row. An id made of it is -1, 255 or 65535.
@@ -44,5 +45,8 @@ class StoreLayout {
   bool fused_;
   bool padded_;
 };
+
+// Adds the ids as they are held: uint16, [row][moe_layer][top_k].
+void AppendIds(const Trace& trace, std::string& bytes);
 
 }  // namespace waybill

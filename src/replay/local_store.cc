@@ -116,7 +116,15 @@ LocalStore::LocalStore(const ReplayConfig& config, const RoutingShape& shape)
   }
 }
 
-void LocalStore::Put(const std::string& key, const Rollout& rollout) {
+void LocalStore::Put(std::span<const Rollout> rollouts) {
+  for (const Rollout& rollout : rollouts) PutOne(StoreKey(rollout.id, rollout.choice), rollout);
+}
+
+void LocalStore::Erase(std::span<const std::string> keys) {
+  for (const std::string& key : keys) EraseOne(key);
+}
+
+void LocalStore::PutOne(const std::string& key, const Rollout& rollout) {
   const Scratch scratch(root_);
   const fs::path folder = scratch / "trace";
   const Trace& trace = rollout.trace;
@@ -142,7 +150,7 @@ void LocalStore::Put(const std::string& key, const Rollout& rollout) {
   Rename(scratch / "record", RecordPath(key));
 }
 
-void LocalStore::Erase(const std::string& key) {
+void LocalStore::EraseOne(const std::string& key) {
   const Scratch scratch(root_);
   const std::scoped_lock lock(renaming_);
   const bool exists = TraceExists(root_ / key);

@@ -19,10 +19,12 @@ class LocalStore : public Store {
   LocalStore(const ReplayConfig& config, const RoutingShape& shape);
 
   // Both refuse to touch a <root>/<key> that is anything but a folder of .pdtensor files.
-  void Put(const std::string& key, const Rollout& rollout) override;
-  void Erase(const std::string& key) override;
+  void Put(std::span<const Rollout> rollouts) override;
+  void Erase(std::span<const std::string> keys) override;
 
  private:
+  void PutOne(const std::string& key, const Rollout& rollout);
+  void EraseOne(const std::string& key);
   void WriteLayers(const std::filesystem::path& file, const Trace& trace, size_t first,
                    size_t count) const;
   std::filesystem::path RecordPath(const std::string& key) const;

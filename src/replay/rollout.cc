@@ -25,6 +25,11 @@ bool IsSafe(std::string_view id) {
          });
 }
 
+// It reports a put of the first kind as done, and stores nothing.
+bool IsReservedByP2pstore(std::string_view id) {
+  return id.find("88888888") != std::string_view::npos || id.starts_with("__p2p_");
+}
+
 // Removes a final ":<decimal>" from `id`, and returns the number.
 std::optional<uint64_t> PopNumber(std::string_view& id) {
   const size_t colon = id.rfind(':');
@@ -64,6 +69,9 @@ void CheckRolloutId(const ReplayConfig& config, std::string_view field, std::str
   if (!IsSafe(id)) {
     refuse(fmt::format("use 1 to {} letters, digits or any of _.:=+-, and start with none of .:=+-",
                        kMaxIdBytes));
+  }
+  if (config.routing_store_type == StoreType::kRdma && IsReservedByP2pstore(id)) {
+    refuse("p2pstore keeps no key that holds 88888888 or starts with __p2p_, so use another");
   }
   if (config.only_last_turn && !ParseTurnId(id)) {
     refuse("under only_last_turn, write <data>:<gen>:<turn>:<segment>, the last two in decimal");

@@ -2,6 +2,8 @@
 
 #include "base/errors.h"
 #include "replay/local_store.h"
+#include "replay/rdma_store.h"
+#include "replay/redis_store.h"
 
 namespace waybill {
 
@@ -11,7 +13,13 @@ std::unique_ptr<Store> OpenStore(const ReplayConfig& config, const RoutingShape&
         "--routing-replay-config enables routing replay, but the model is dense and has no routes "
         "to record; drop the flag, or serve a mixture-of-experts model");
   }
+  if (config.routing_store_type == StoreType::kRedis) return OpenRedisStore(config, shape);
+  if (config.routing_store_type == StoreType::kRdma) return OpenRdmaStore(config, shape);
   return std::make_unique<LocalStore>(config, shape);
+}
+
+void ProbeStore(const ReplayConfig& config) {
+  if (config.stores()) OpenStore(config, {.moe_layers = {0}});
 }
 
 }  // namespace waybill

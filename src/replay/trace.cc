@@ -32,6 +32,14 @@ void Trace::Share(std::shared_ptr<const RouteBlock> block) {
   if (row_ids() > 0) blocks_.push_back(std::move(block));
 }
 
+Trace Trace::TakePrefix(size_t rows) && {
+  const size_t pages = rows / kPageTokens;
+  if (pages < blocks_.size()) tail_ = blocks_[pages]->ids;
+  tail_.resize(rows % kPageTokens * row_ids());
+  blocks_.resize(pages);
+  return std::move(*this);
+}
+
 size_t Trace::rows() const {
   return blocks_.size() * kPageTokens + (tail_.empty() ? 0 : tail_.size() / row_ids());
 }

@@ -25,6 +25,9 @@ class Trace {
   void Append(std::span<const ExpertId> rows);
   // Takes a cached page's rows without copying. Requires that the trace ends on a page boundary.
   void Share(std::shared_ptr<const RouteBlock> block);
+  // Moves out the first `rows` rows, without touching the pages that hold them: a copy's cache miss
+  // on each would be most of what a long trace costs the step thread. Requires rows <= rows().
+  Trace TakePrefix(size_t rows) &&;
 
   size_t moe_layers() const { return moe_layers_; }
   size_t top_k() const { return top_k_; }

@@ -1,7 +1,10 @@
 #include "replay/trace_writer.h"
 
 #include <fmt/format.h>
+#include <spdlog/spdlog.h>
 
+#include <algorithm>
+#include <csignal>
 #include <exception>
 #include <utility>
 
@@ -10,6 +13,13 @@
 
 namespace waybill {
 namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kThreads = 4;
+constexpr size_t kMaxBatchBytes = size_t{8} << 20;  // Beyond this, a round trip's cost is noise.
+constexpr auto kFirstBackoff = 50ms;
+constexpr auto kLongestBackoff = 1000ms;
 
 // What a rollout keeps alive, if nothing else shares its blocks.
 size_t HeldBytes(const Rollout& rollout) {
@@ -31,15 +41,28 @@ void CheckRollout(const Rollout& rollout, const RoutingShape& shape) {
   CheckRoutes(trace, shape.experts);
 }
 
+std::string Explain(const Rollout& rollout, std::string_view cause) {
+  return fmt::format("storing the routing trace {:?} failed: {}",
+                     StoreKey(rollout.id, rollout.choice), cause);
+}
+
+// A closed connection or a limit on file sizes must fail a write, not end the process.
+void BlockWriteSignalsInThisThread() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGPIPE);
+  sigaddset(&signals, SIGXFSZ);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
 }  // namespace
 
 TraceWriter::TraceWriter(const ReplayConfig& config, const RoutingShape& shape)
-    : TraceWriter(OpenStore(config, shape), config, shape, {}) {}
+    : TraceWriter(OpenStore(config, shape), config, shape) {}
 
-TraceWriter::TraceWriter(std::unique_ptr<Store> store, const ReplayConfig& config,
-                         RoutingShape shape, const TraceWriterOptions& options)
-    : store_(std::move(store)), config_(config), shape_(std::move(shape)), options_(options) {
-  for (int i = 0; i < options_.threads; ++i) {
+TraceWriter::TraceWriter(std::unique_ptr<Store> store, ReplayConfig config, RoutingShape shape)
+    : store_(std::move(store)), config_(std::move(config)), shape_(std::move(shape)) {
+  for (int i = 0; i < kThreads; ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { Work(stop); });
   }
 }
@@ -49,23 +72,15 @@ TraceWriter::~TraceWriter() = default;
 void TraceWriter::Submit(Rollout rollout, Done done) {
   const size_t bytes = HeldBytes(rollout);
   const std::scoped_lock lock(mutex_);
-  queue_.push_back({std::move(rollout), std::move(done), bytes, std::chrono::steady_clock::now()});
+  queue_.push_back({std::move(rollout), {std::move(done), bytes, Clock::now()}});
   ++counters_.queued;
-  counters_.queued_bytes += bytes;
+  SetQueuedBytes(counters_.queued_bytes + bytes);
   submitted_.notify_one();
 }
 
-bool TraceWriter::Full() const { return counters().queued_bytes > options_.max_queued_bytes; }
-
-void TraceWriter::WhenNotFull(std::function<void()> resume) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (counters_.queued_bytes > options_.max_queued_bytes) {
-      waiting_for_room_.push_back(std::move(resume));
-      return;
-    }
-  }
-  resume();
+void TraceWriter::ObserveFullness(std::function<void(bool)> observer) {
+  const std::scoped_lock lock(mutex_);
+  observer_ = std::move(observer);
 }
 
 TraceWriterCounters TraceWriter::counters() const {
@@ -74,61 +89,97 @@ TraceWriterCounters TraceWriter::counters() const {
 }
 
 void TraceWriter::Work(const std::stop_token& stop) {
-  while (const std::optional<Job> job = Take(stop)) Finish(*job, Write(job->rollout));
-}
-
-// Empty only when a stop is requested and the queue has run dry.
-std::optional<TraceWriter::Job> TraceWriter::Take(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  if (!submitted_.wait(lock, stop, [this] { return !queue_.empty(); })) return std::nullopt;
-  Job job = std::move(queue_.front());
-  queue_.pop_front();
-  return job;
-}
-
-std::optional<std::string> TraceWriter::Write(const Rollout& rollout) {
-  const std::string key = StoreKey(rollout.id, rollout.choice);
-  try {
-    CheckRolloutId(config_, "id", rollout.id);
-    CheckRollout(rollout, shape_);
-    Retry([&] { store_->Put(key, rollout); });
-    if (const auto previous = PreviousTurnId(rollout.id); previous && config_.only_last_turn) {
-      Retry([&] { store_->Erase(StoreKey(*previous, rollout.choice)); });
-    }
-    return std::nullopt;
-  } catch (const std::exception& error) {
-    return fmt::format("storing the routing trace {:?} failed: {}", key, error.what());
+  BlockWriteSignalsInThisThread();
+  for (auto batch = TakeBatch(stop); !batch.empty(); batch = TakeBatch(stop)) {
+    Write(std::move(batch));
   }
 }
 
-void TraceWriter::Retry(const std::function<void()>& operation) {
-  std::chrono::milliseconds backoff = options_.first_backoff;
-  for (int attempt = 1;; ++attempt, backoff *= 2) {
+// Empty only when a stop is requested and the queue has run dry.
+std::vector<TraceWriter::Job> TraceWriter::TakeBatch(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  submitted_.wait(lock, stop, [this] { return !queue_.empty(); });
+  std::vector<Job> batch;
+  for (size_t bytes = 0; !queue_.empty() && batch.size() < store_->max_batch();) {
+    bytes += queue_.front().ticket.bytes;
+    if (bytes > kMaxBatchBytes && !batch.empty()) break;
+    batch.push_back(std::move(queue_.front()));
+    queue_.pop_front();
+  }
+  counters_.batches += !batch.empty();
+  return batch;
+}
+
+void TraceWriter::Write(std::vector<Job> batch) {
+  std::vector<Rollout> rollouts;
+  std::vector<Ticket> tickets;
+  for (Job& job : batch) {
+    try {
+      CheckRolloutId(config_, "id", job.rollout.id);
+      CheckRollout(job.rollout, shape_);
+      rollouts.push_back(std::move(job.rollout));
+      tickets.push_back(std::move(job.ticket));
+    } catch (const Error& error) {
+      Finish(job.ticket, Explain(job.rollout, error.what()));
+    }
+  }
+  if (rollouts.empty()) return;
+  std::optional<std::string> cause;
+  try {
+    PutAndErase(rollouts, tickets.back().submitted + std::chrono::seconds(config_.retry_seconds));
+  } catch (const std::exception& error) {
+    cause = error.what();
+  }
+  for (size_t i = 0; i < tickets.size(); ++i) {
+    Finish(tickets[i], cause ? std::optional(Explain(rollouts[i], *cause)) : std::nullopt);
+  }
+}
+
+void TraceWriter::PutAndErase(std::span<const Rollout> rollouts, Clock::time_point deadline) {
+  Retry([&] { store_->Put(rollouts); }, deadline);
+  if (!config_.only_last_turn) return;
+  std::vector<std::string> superseded;
+  for (const Rollout& rollout : rollouts) {
+    if (const auto previous = PreviousTurnId(rollout.id)) {
+      superseded.push_back(StoreKey(*previous, rollout.choice));
+    }
+  }
+  if (!superseded.empty()) Retry([&] { store_->Erase(superseded); }, deadline);
+}
+
+// The deadline runs from submission, so a dead store fails a long queue as fast as a short one.
+// There is always a second attempt, since the first may only have found a stale connection.
+void TraceWriter::Retry(const std::function<void()>& operation, Clock::time_point deadline) {
+  for (auto backoff = 0ms;; backoff = std::clamp(2 * backoff, kFirstBackoff, kLongestBackoff)) {
+    std::this_thread::sleep_for(std::min<Clock::duration>(backoff, deadline - Clock::now()));
     try {
       operation();
       return;
     } catch (const Error&) {
-      if (attempt >= options_.attempts) throw;
+      if (backoff > 0ms && Clock::now() >= deadline) throw;
       const std::scoped_lock lock(mutex_);
       ++counters_.retries;
     }
-    std::this_thread::sleep_for(backoff);
   }
 }
 
-void TraceWriter::Finish(const Job& job, std::optional<std::string> error) {
-  std::vector<std::function<void()>> resumed;
+void TraceWriter::Finish(const Ticket& ticket, std::optional<std::string> error) {
+  if (error) spdlog::error("{}", *error);
   {
     const std::scoped_lock lock(mutex_);
     --counters_.queued;
-    counters_.queued_bytes -= job.bytes;
+    SetQueuedBytes(counters_.queued_bytes - ticket.bytes);
     ++(error ? counters_.failed : counters_.stored);
-    counters_.seconds +=
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - job.submitted).count();
-    if (counters_.queued_bytes <= options_.max_queued_bytes) resumed.swap(waiting_for_room_);
+    counters_.seconds += std::chrono::duration<double>(Clock::now() - ticket.submitted).count();
   }
-  job.done(std::move(error));
-  for (const std::function<void()>& resume : resumed) resume();
+  ticket.done(std::move(error));
+}
+
+// Requires the lock, which also keeps the observer's news in order.
+void TraceWriter::SetQueuedBytes(size_t bytes) {
+  const bool was_full = std::exchange(counters_.queued_bytes, bytes) > config_.max_queued_bytes;
+  const bool full = bytes > config_.max_queued_bytes;
+  if (full != was_full) observer_(full);
 }
 
 }  // namespace waybill

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -19,13 +20,6 @@
 
 namespace waybill {
 
-struct TraceWriterOptions {
-  size_t max_queued_bytes = size_t{1} << 30;
-  int threads = 4;
-  int attempts = 4;
-  std::chrono::milliseconds first_backoff{50};  // Doubles with each retry.
-};
-
 struct TraceWriterCounters {
   // Now: submitted, and neither stored nor failed yet.
   size_t queued = 0;
@@ -33,12 +27,14 @@ struct TraceWriterCounters {
   // Since the start.
   uint64_t stored = 0;
   uint64_t failed = 0;
+  uint64_t batches = 0;
   uint64_t retries = 0;
   double seconds = 0;  // From submission to the end, summed over the stored and the failed.
 };
 
-// Checks finished traces and puts them into a store, on threads of its own. Thread-safe.
-// The queue's bound is kept by the caller, who admits no new request while Full().
+// Checks finished traces and puts them into a store, on threads of its own. A thread takes as
+// many waiting traces as the store likes, and never waits for more. Thread-safe.
+// The queue's bound is kept by the caller, who starts no new rollout while it is full.
 class TraceWriter {
  public:
   // Told why the trace was not stored, or nothing once it is. Callbacks run on the writer's
@@ -47,43 +43,48 @@ class TraceWriter {
 
   // Writes to OpenStore(config, shape), and throws as that does.
   TraceWriter(const ReplayConfig& config, const RoutingShape& shape);
-  TraceWriter(std::unique_ptr<Store> store, const ReplayConfig& config, RoutingShape shape,
-              const TraceWriterOptions& options);
+  TraceWriter(std::unique_ptr<Store> store, ReplayConfig config, RoutingShape shape);
   // Returns once every submitted trace has been stored or has failed.
   ~TraceWriter();
 
-  // Never blocks and never drops, even when Full(). Calls `done` exactly once.
+  // Never blocks and never drops, even when full. Calls `done` exactly once.
   void Submit(Rollout rollout, Done done);
 
-  bool Full() const;
-  // Calls `resume` once: here and now unless Full(), else as soon as there is room.
-  void WhenNotFull(std::function<void()> resume);
+  // `observer` is told each time that the queue passes max_queued_bytes, either way. It must
+  // neither block nor call the writer. Requires that nothing has been submitted.
+  void ObserveFullness(std::function<void(bool full)> observer);
 
   TraceWriterCounters counters() const;
 
  private:
-  struct Job {
-    Rollout rollout;
+  using Clock = std::chrono::steady_clock;
+
+  struct Ticket {
     Done done;
     size_t bytes = 0;
-    std::chrono::steady_clock::time_point submitted;
+    Clock::time_point submitted;
+  };
+  struct Job {
+    Rollout rollout;
+    Ticket ticket;
   };
 
   void Work(const std::stop_token& stop);
-  std::optional<Job> Take(const std::stop_token& stop);
-  std::optional<std::string> Write(const Rollout& rollout);
-  void Retry(const std::function<void()>& operation);
-  void Finish(const Job& job, std::optional<std::string> error);
+  std::vector<Job> TakeBatch(const std::stop_token& stop);
+  void Write(std::vector<Job> batch);
+  void PutAndErase(std::span<const Rollout> rollouts, Clock::time_point deadline);
+  void Retry(const std::function<void()>& operation, Clock::time_point deadline);
+  void Finish(const Ticket& ticket, std::optional<std::string> error);
+  void SetQueuedBytes(size_t bytes);
 
   const std::unique_ptr<Store> store_;
   const ReplayConfig config_;
   const RoutingShape shape_;
-  const TraceWriterOptions options_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any submitted_;
   std::deque<Job> queue_;
-  std::vector<std::function<void()>> waiting_for_room_;
+  std::function<void(bool)> observer_ = [](bool) {};
   TraceWriterCounters counters_;
 
   std::vector<std::jthread> threads_;  // Last, so that they end before what they use.

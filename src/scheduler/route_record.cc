@@ -32,10 +32,8 @@ std::shared_ptr<const RouteBlock> RouteRecord::Block(int page) const {
   return records() ? trace_.blocks()[page] : nullptr;
 }
 
-Trace RouteRecord::Prefix(int positions) const {
-  RouteRecord prefix(trace_.moe_layers(), trace_.top_k());
-  prefix.RecordPrefix(*this, positions);
-  return std::move(prefix.trace_);
+Trace RouteRecord::TakePrefix(int positions) {
+  return records() ? std::exchange(trace_, {}).TakePrefix(positions) : Trace();
 }
 
 }  // namespace waybill

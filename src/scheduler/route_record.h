@@ -22,7 +22,8 @@ class RouteRecord {
 
   // Requires that the whole page is recorded.
   std::shared_ptr<const RouteBlock> Block(int page) const;
-  Trace Prefix(int positions) const;
+  // Leaves the record empty.
+  Trace TakePrefix(int positions);
 
  private:
   bool records() const { return trace_.moe_layers() > 0; }

@@ -129,6 +129,7 @@ void Scheduler::StartOthers() {
 }
 
 bool Scheduler::ActivateNextChoice() {
+  if (admission_held_) return false;
   if (queue_.empty() || std::ssize(active_) == options_.limits.ranges) return false;
   ScheduledJob& job = *queue_.begin()->second;
   active_.push_back(std::make_unique<Sequence>(job, job.sequences_made++,

@@ -58,7 +58,10 @@ class Scheduler {
   // Ends the request's open choices, if it has any.
   void Interrupt(RequestId id, const Finish& finish, std::vector<Update>& updates);
 
-  bool Idle() const { return jobs_.empty(); }
+  // While held, no further choice gets its turn. Those that have had it run to their ends.
+  void HoldAdmission(bool held) { admission_held_ = held; }
+
+  bool Idle() const { return admission_held_ ? active_.empty() : jobs_.empty(); }
   // Has at least one row, and is valid until the next. Requires that the scheduler is not idle.
   const Step& Plan();
   // The requests whose first step that is.
@@ -102,6 +105,7 @@ class Scheduler {
   std::vector<RequestId> newly_started_;
   std::vector<RequestId> ended_jobs_;
   int open_choices_ = 0;
+  bool admission_held_ = false;
   SchedulerStats totals_;
 };
 

@@ -80,7 +80,7 @@ Update Sequence::TakeUpdate() {
   if (!prompt_has_run_) return update;
   update.prompt_scores = std::exchange(unsent_prompt_scores_, {});
   if (finished() && finish_->reason != FinishReason::kError && request().trace) {
-    update.trace = routes_.Prefix(size() - 1);
+    update.trace = routes_.TakePrefix(size() - 1);
   }
   return update;
 }

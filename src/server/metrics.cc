@@ -111,6 +111,7 @@ void AddTraces(Readings& out, const TraceWriterCounters& traces) {
   out.Gauge("waybill:traces_queued_bytes", "Their size.", traces.queued_bytes);
   out.Counter("waybill:traces_stored_total", "Traces stored.", traces.stored);
   out.Counter("waybill:traces_failed_total", "Traces that could not be stored.", traces.failed);
+  out.Counter("waybill:trace_batches_total", "Batches that those went in.", traces.batches);
   out.Counter("waybill:trace_retries_total", "Store operations repeated.", traces.retries);
   out.Counter("waybill:trace_seconds_total", "Time from hand-over to outcome.", traces.seconds);
 }

@@ -7,6 +7,7 @@
 #include <memory>
 #include <utility>
 
+#include "replay/store.h"
 #include "server/dispatcher.h"
 #include "server/http/http_server.h"
 #include "server/routes.h"
@@ -51,7 +52,8 @@ class Server {
 
   void Load(EngineOptions engine_options, const std::optional<Hosting>& hosting) {
     engine_options.record_routes |= options_.needs_routes();
-    // First, so that a bad template does not wait for the weights.
+    // First, so that a bad store or template does not wait for the weights.
+    ProbeStore(options_.replay);
     auto chat_template = ChatTemplate::Load(engine_options.model, options_.chat_template);
     backend_ = std::make_unique<Backend>(
         options_, hosting ? hosting->make_engine(engine_options) : MakeEngine(engine_options),

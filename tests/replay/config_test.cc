@@ -35,7 +35,12 @@ TEST(ReplayConfigTest, RefusesByName) {
   const std::pair<const char*, const char*> cases[] = {
       {"{'a': 1}", "not a JSON object"},
       {"[]", "not a JSON object"},
-      {R"({"routing_store_type": "rdma"})", R"("routing_store_type": "rdma")"},
+      {R"({"routing_store_type": "s3"})", R"("routing_store_type": "s3")"},
+      {R"({"routing_store_type": "rdma", "rdma_store_server": ""})", "rdma_store_server"},
+      {R"({"routing_store_type": "redis"})", "redis_url"},
+      {R"({"ttl_seconds": -1})", "from 0 to 2147483647"},
+      {R"({"ttl_seconds": 2147483648})", "from 0 to 2147483647"},
+      {R"({"max_queued_bytes": 1.5})", "whole number"},
       {R"({"debug_mode": true})", R"("debug_mode": true)"},
       {R"({"enable_routing_replay": "true"})", "use true or false"},
       {R"({"local_store_dir": 3})", R"("local_store_dir": 3)"},
@@ -45,6 +50,31 @@ TEST(ReplayConfigTest, RefusesByName) {
   for (const auto& bad : cases) {
     EXPECT_THAT([&] { ParseReplayConfig(bad.first); },
                 ThrowsMessage<ConfigError>(HasSubstr(bad.second)));
+  }
+}
+
+TEST(ReplayConfigTest, NeverQuotesAPassword) {
+  for (const char* json : {R"({"redis_url": "redis://:secret@host")",
+                           R"({"routing_store_type": "redis", "redis_url": "redis://:secret"})",
+                           R"({"routing_store_type": "rdma", "rdma_store_server": ["secret"]})"}) {
+    EXPECT_THAT([&] { ParseReplayConfig(json); },
+                ThrowsMessage<ConfigError>(testing::Not(HasSubstr("secret"))));
+  }
+}
+
+TEST(RedisUrlTest, ReadsWhatRedisClientsRead) {
+  const std::pair<const char*, RedisUrl> cases[] = {
+      {"redis://host/", {.host = "host"}},
+      {"redis://[::1]", {.host = "::1"}},
+      {"redis://[::1]:7/2", {.host = "::1", .port = 7, .database = 2}},
+      {"redis://:p@ss:/@host:1", {.host = "host", .port = 1, .password = "p@ss:/"}},
+      {"redis://m%65:%40%zz%4@host", {.host = "host", .user = "me", .password = "@%zz%4"}},
+  };
+  for (const auto& [url, parts] : cases) EXPECT_TRUE(ParseRedisUrl(url) == parts) << url;
+  for (const char* url :
+       {"host:1", "rediss://host", "redis://", "redis://:1", "redis://word@host",
+        "redis://host:65536", "redis://host/x", "redis://host?db=1", "redis://::1"}) {
+    EXPECT_FALSE(ParseRedisUrl(url)) << url;
   }
 }
 

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
@@ -41,7 +42,7 @@ class LocalStoreTest : public testing::Test {
 TEST_F(LocalStoreTest, WritesThePickleThatPaddleReads) {
   const RoutingShape shape{
       .layers = 2, .moe_layers = {1}, .experts = 4, .top_k = 2, .max_model_len = 3};
-  Open({}, shape)->Put("a", MakeRollout("a", {3, 1, 0, 2}, shape));
+  Open({}, shape)->Put(std::array{MakeRollout("a", {3, 1, 0, 2}, shape)});
   EXPECT_EQ(ReadTextFile(root / "a/layer_0.pdtensor"),
             "\x80\x04"
             "cnumpy\nndarray\n((J\3\0\0\0J\2\0\0\0tX\3\0\0\0<i4cbuiltins\nbytearray\nB\x18\0\0\0"
@@ -52,8 +53,9 @@ TEST_F(LocalStoreTest, WritesThePickleThatPaddleReads) {
 }
 
 TEST_F(LocalStoreTest, FusesLayerFirst) {
-  Open({.use_fused_put = true, .routing_dtype = RoutingDtype::kAuto})
-      ->Put("a@1", MakeRollout("a", {0, 1, 2, 3, 4, 5, 6, 7}));
+  Rollout rollout = MakeRollout("a", {0, 1, 2, 3, 4, 5, 6, 7});
+  rollout.choice = 1;
+  Open({.use_fused_put = true, .routing_dtype = RoutingDtype::kAuto})->Put(std::array{rollout});
   EXPECT_THAT(List(root / "a@1"), ElementsAre("a@1.pdtensor"));
   EXPECT_THAT(
       ReadTextFile(root / "a@1/a@1.pdtensor"),
@@ -72,7 +74,7 @@ TEST_F(LocalStoreTest, NarrowsIdsOnlyWhereNoneLooksLikePadding) {
     shape.experts = experts;
     shape.shared_experts = 1;
     Open({.pad_to_max_len = false, .routing_dtype = RoutingDtype::kAuto}, shape)
-        ->Put("a", MakeRollout("a", {1, 2, static_cast<ExpertId>(experts - 1), 0}));
+        ->Put(std::array{MakeRollout("a", {1, 2, static_cast<ExpertId>(experts - 1), 0})});
     EXPECT_THAT(ReadTextFile(root / "a/layer_1.pdtensor"),
                 EndsWith("B"s + static_cast<char>(bytes.size()) + "\0\0\0"s + bytes + "\x85RtR."))
         << experts;
@@ -82,7 +84,7 @@ TEST_F(LocalStoreTest, NarrowsIdsOnlyWhereNoneLooksLikePadding) {
 TEST_F(LocalStoreTest, PadsToALongContext) {
   RoutingShape shape = SmallShape();
   shape.max_model_len = 100'001;
-  Open({}, shape)->Put("a", MakeRollout("a"));
+  Open({}, shape)->Put(std::array{MakeRollout("a")});
   EXPECT_TRUE(ReadTextFile(root / "a/layer_1.pdtensor")
                   .ends_with("\4\0\0\0\5\0\0\0"s + std::string(800'000, '\xff') + "\x85RtR."));
 }
@@ -91,7 +93,7 @@ TEST_F(LocalStoreTest, RecordsWhatTheTraceBelongsTo) {
   Rollout rollout = MakeRollout("a", {0, 1, 2, 3, 4, 5, 6, 7});
   rollout.choice = 2;
   rollout.weight_versions = {{.version = "v\"7", .start = 0, .end = 2}};
-  Open()->Put("a@2", rollout);
+  Open()->Put(std::array{rollout});
   // The hash is Python's zlib.crc32(struct.pack("<3i", 1, 2, 3)).
   EXPECT_EQ(ReadJsonFile(root / ".meta/a@2.json"), nlohmann::json::parse(R"({
       "format_version": 1, "id": "a", "choice": 2, "start": 0, "rows": 2, "stored_rows": 5,
@@ -102,10 +104,10 @@ TEST_F(LocalStoreTest, RecordsWhatTheTraceBelongsTo) {
 }
 
 TEST_F(LocalStoreTest, KeepsTracesAtStartAndReplacesOneWhole) {
-  Open()->Put("a", MakeRollout("a"));
+  Open()->Put(std::array{MakeRollout("a")});
   const auto fused = Open({.use_fused_put = true});
   EXPECT_THAT(List(root / "a"), ElementsAre("layer_0.pdtensor", "layer_1.pdtensor"));
-  fused->Put("a", MakeRollout("a"));
+  fused->Put(std::array{MakeRollout("a")});
   EXPECT_THAT(List(root / "a"), ElementsAre("a.pdtensor"));
   EXPECT_EQ(ReadJsonFile(root / ".meta/a.json")["fused"], true);
   EXPECT_THAT(List(root / ".tmp"), IsEmpty());
@@ -113,10 +115,10 @@ TEST_F(LocalStoreTest, KeepsTracesAtStartAndReplacesOneWhole) {
 
 TEST_F(LocalStoreTest, NeverShowsAPartOfATrace) {
   const auto store = Open();
-  store->Put("a", MakeRollout("a"));
+  store->Put(std::array{MakeRollout("a")});
   const std::string whole = ReadTextFile(root / "a/layer_1.pdtensor");
   const std::jthread writer([&] {
-    for (int i = 0; i < 50; ++i) store->Put(std::to_string(i), MakeRollout("a"));
+    for (int i = 0; i < 50; ++i) store->Put(std::array{MakeRollout(std::to_string(i))});
   });
   for (int i = 0; i < 50; ++i) {
     while (!fs::exists(root / std::to_string(i))) std::this_thread::yield();
@@ -126,9 +128,8 @@ TEST_F(LocalStoreTest, NeverShowsAPartOfATrace) {
 
 TEST_F(LocalStoreTest, ErasesExactlyOneKey) {
   const auto store = Open();
-  for (const char* key : {"x:1", "x:10"}) store->Put(key, MakeRollout(key));
-  store->Erase("x:1");
-  store->Erase("absent");
+  for (const char* key : {"x:1", "x:10"}) store->Put(std::array{MakeRollout(key)});
+  store->Erase(std::array{"x:1"s, "absent"s});
   EXPECT_THAT(List(root), ElementsAre(".meta", ".tmp", "x:10"));
   EXPECT_THAT(List(root / ".meta"), ElementsAre("x:10.json"));
 }
@@ -137,9 +138,9 @@ TEST_F(LocalStoreTest, LeavesOtherFilesAlone) {
   const auto store = Open();
   fs::create_directory(root / "work");
   WriteFile(root / "work/notes", "mine");
-  EXPECT_THAT([&] { store->Put("work", MakeRollout("work")); },
+  EXPECT_THAT([&] { store->Put(std::array{MakeRollout("work")}); },
               ThrowsMessage<FileError>(HasSubstr("is not a routing trace")));
-  EXPECT_THROW(store->Erase("work"), FileError);
+  EXPECT_THROW(store->Erase(std::array{"work"s}), FileError);
   EXPECT_EQ(ReadTextFile(root / "work/notes"), "mine");
   EXPECT_THAT(List(root / ".tmp"), IsEmpty());
 }
@@ -147,7 +148,7 @@ TEST_F(LocalStoreTest, LeavesOtherFilesAlone) {
 TEST_F(LocalStoreTest, OutlivesTheRemovalOfItsFolder) {
   const auto store = Open();
   fs::remove_all(root);
-  store->Put("a", MakeRollout("a"));
+  store->Put(std::array{MakeRollout("a")});
   EXPECT_TRUE(fs::exists(root / "a/layer_0.pdtensor"));
 }
 

@@ -35,6 +35,14 @@ RC_GTEST_PROP(TraceTest, HoldsWhatWasAppendedHoweverItWasCut, ()) {
   for (size_t row = 0; row < rows; ++row) RC_ASSERT(trace.Row(row)[5] == row * kRowIds + 5);
 }
 
+RC_GTEST_PROP(TraceTest, GivesUpAnyPrefix, ()) {
+  const size_t rows = *rc::gen::inRange(0, 3 * kPageTokens + 1);
+  const size_t kept = *rc::gen::element<size_t>(rows, rows / kPageTokens * kPageTokens, rows / 2);
+  Trace trace(3, 2);
+  trace.Append(CountingRows(rows));
+  RC_ASSERT(std::move(trace).TakePrefix(kept).Flatten() == CountingRows(kept));
+}
+
 TEST(TraceTest, SharesWholePagesAndNothingThatCanChange) {
   Trace first(3, 2);
   first.Append(CountingRows(kPageTokens + 1));

@@ -23,11 +23,12 @@ class HookedStore : public Store {
   HookedStore(const ReplayConfig& config, std::function<void()> before_put)
       : store_(OpenStore(config, SmallShape())), before_put_(std::move(before_put)) {}
 
-  void Put(const std::string& key, const Rollout& rollout) override {
+  size_t max_batch() const override { return 8; }
+  void Put(std::span<const Rollout> rollouts) override {
     before_put_();
-    store_->Put(key, rollout);
+    store_->Put(rollouts);
   }
-  void Erase(const std::string& key) override { store_->Erase(key); }
+  void Erase(std::span<const std::string> keys) override { store_->Erase(keys); }
 
  private:
   std::unique_ptr<Store> store_;
@@ -44,15 +45,13 @@ std::optional<std::string> Write(TraceWriter& writer, Rollout rollout) {
 class TraceWriterTest : public testing::Test {
  protected:
   TraceWriter Hooked(std::function<void()> before_put) {
-    return {std::make_unique<HookedStore>(config, std::move(before_put)),
-            config,
-            SmallShape(),
-            {.max_queued_bytes = 2000, .attempts = 3, .first_backoff = {}}};
+    return {std::make_unique<HookedStore>(config, std::move(before_put)), config, SmallShape()};
   }
   bool Stored(const std::string& key) const { return fs::exists(directory.path() / key); }
 
   TemporaryDirectory directory;
-  ReplayConfig config{.local_store_dir = directory.path()};
+  ReplayConfig config{
+      .local_store_dir = directory.path(), .retry_seconds = 0, .max_queued_bytes = 2000};
 };
 
 TEST_F(TraceWriterTest, ReportsOnceEachChoiceIsStored) {
@@ -80,17 +79,40 @@ TEST_F(TraceWriterTest, StoresNoWrongTrace) {
   EXPECT_EQ(writer.counters().retries, 0);
 }
 
-TEST_F(TraceWriterTest, RetriesAndThenFails) {
-  std::atomic<int> failures = 2;
+TEST_F(TraceWriterTest, RetriesWhileTheTraceIsYoung) {
+  config.retry_seconds = 600;
+  std::atomic<int> failures = 3;
   TraceWriter writer = Hooked([&] {
     if (failures-- > 0) throw FileError("the disk is full");
   });
   EXPECT_EQ(Write(writer, MakeRollout("a")), std::nullopt);
-  failures = 3;
-  EXPECT_THAT(Write(writer, MakeRollout("b")), Optional(HasSubstr("the disk is full")));
-  EXPECT_TRUE(Stored("a") && !Stored("b"));
-  EXPECT_EQ(writer.counters().retries, 4);
+  EXPECT_TRUE(Stored("a"));
+  EXPECT_EQ(writer.counters().retries, 3);
+}
+
+TEST_F(TraceWriterTest, TriesAnOldTraceTwiceAndThenFailsIt) {
+  TraceWriter writer = Hooked([] { throw FileError("the disk is full"); });
+  EXPECT_THAT(Write(writer, MakeRollout("a")), Optional(HasSubstr("the disk is full")));
+  EXPECT_EQ(writer.counters().retries, 1);
   EXPECT_EQ(writer.counters().failed, 1);
+}
+
+TEST_F(TraceWriterTest, BatchesWhatWaitsAndFailsAWrongTraceAlone) {
+  std::latch stall(1);
+  std::latch finished(84);
+  TraceWriter writer = Hooked([&] { stall.wait(); });
+  for (int i = 0; i < 84; ++i) {
+    const ExpertId second = i == 70 ? 0 : 1;
+    writer.Submit(MakeRollout(std::to_string(i), {0, second, 2, 3}), [&, i](const auto& error) {
+      EXPECT_EQ(error.has_value(), i == 70);
+      EXPECT_EQ(Stored(std::to_string(i)), i != 70);
+      finished.count_down();
+    });
+  }
+  stall.count_down();
+  finished.wait();
+  // Each of the four threads may have stalled on a single trace.
+  EXPECT_THAT(writer.counters().batches, testing::AllOf(testing::Ge(11), testing::Le(4 + 10)));
 }
 
 TEST_F(TraceWriterTest, ErasesTheLastTurnOnlyOnceTheNextIsStored) {
@@ -115,22 +137,19 @@ TEST_F(TraceWriterTest, KeepsEveryTurnByDefault) {
 TEST_F(TraceWriterTest, NeitherBlocksNorDropsWhileTheStoreStallsAndDrainsAtTheEnd) {
   std::latch stall(1);
   std::atomic<int> stored = 0;
-  std::atomic<int> resumed = 0;
+  std::vector<bool> fullness;
   {
     TraceWriter writer = Hooked([&] { stall.wait(); });
-    writer.WhenNotFull([&] { ++resumed; });
-    EXPECT_EQ(resumed, 1);
+    writer.ObserveFullness([&](bool full) { fullness.push_back(full); });
     for (int i = 0; i < 40; ++i) {
       writer.Submit(MakeRollout(std::to_string(i)), [&](const auto& error) { stored += !error; });
     }
-    writer.WhenNotFull([&] { ++resumed; });
-    EXPECT_TRUE(writer.Full());
     EXPECT_EQ(writer.counters().queued, 40);
-    EXPECT_EQ(resumed, 1);
+    EXPECT_THAT(fullness, testing::ElementsAre(true));
     stall.count_down();
   }
   EXPECT_EQ(stored, 40);
-  EXPECT_EQ(resumed, 2);
+  EXPECT_THAT(fullness, testing::ElementsAre(true, false));
 }
 
 }  // namespace

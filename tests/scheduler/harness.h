@@ -108,6 +108,8 @@ class Harness {
     return last_id_;
   }
 
+  void HoldAdmission(bool held) { scheduler_.HoldAdmission(held); }
+
   void Abort(RequestId id) {
     scheduler_.Interrupt(id, {.reason = FinishReason::kAbort}, updates_);
     Collect();

@@ -214,6 +214,22 @@ TEST(SchedulerTest, AStopTokenIsReturnedAndBeatsTheLength) {
   EXPECT_EQ(result.trace->rows(), 5);
 }
 
+TEST(SchedulerTest, WhileAdmissionIsHeldOnlyTheRunningChoicesFinish) {
+  Harness harness({.sequences = 2});
+  Request group = FakeRequest(5, 20);
+  group.n = 5;
+  const RequestId id = harness.Submit(group);
+  while (harness.stats().running < 2) harness.RunStep();
+  harness.HoldAdmission(true);
+  harness.Submit(FakeRequest(3, 1, 1));
+  while (!harness.idle()) harness.RunStep();
+  EXPECT_TRUE(harness.Result(id, 0).finish && harness.Result(id, 1).finish);
+  EXPECT_EQ(harness.stats().waiting, 3 + 1);
+  harness.HoldAdmission(false);
+  harness.RunToEnd();
+  EXPECT_EQ(harness.Result(id, 4).tokens.size(), 20);
+}
+
 TEST(SchedulerTest, AStopStringSpansTokensAndWaitsForMinTokens) {
   Request request = Repeating(12);
   request.stop.strings = {"2><1"};

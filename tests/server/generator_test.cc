@@ -4,6 +4,7 @@
 
 #include <future>
 #include <latch>
+#include <thread>
 
 #include "server/openai/requests.h"
 
@@ -12,11 +13,11 @@ namespace {
 
 class StalledStore : public Store {
  public:
-  void Put(const std::string& key, const Rollout& /*rollout*/) override {
-    if (key == "first") entered.count_down();
+  void Put(std::span<const Rollout> rollouts) override {
+    if (rollouts.front().id == "first") entered.count_down();
     released.wait();
   }
-  void Erase(const std::string& /*key*/) override {}
+  void Erase(std::span<const std::string> /*keys*/) override {}
 
   std::latch entered{1};
   std::latch released{1};
@@ -39,7 +40,7 @@ class Client : public Responder {
   std::future<int> status_ = promise_.get_future();
 };
 
-TEST(GeneratorTest, AStalledStoreHoldsBackRepliesAndAdmissionButNotSteps) {
+TEST(GeneratorTest, AStalledStoreHoldsBackRepliesAndAdmission) {
   const auto engine = MakeEngine(
       {.model = "models/sums", .device = DeviceChoice::kCpu, .threads = 1, .record_routes = true});
   const EngineInfo& info = engine->info();
@@ -50,8 +51,8 @@ TEST(GeneratorTest, AStalledStoreHoldsBackRepliesAndAdmissionButNotSteps) {
   StalledStore& store = *owned_store;
   const RoutingShape& shape = model.routing_shape();
   Generator generator(*engine, model.vocabulary(), metrics, {},
-                      std::make_unique<TraceWriter>(std::move(owned_store), ReplayConfig(), shape,
-                                                    TraceWriterOptions{.max_queued_bytes = 1}));
+                      std::make_unique<TraceWriter>(std::move(owned_store),
+                                                    ReplayConfig{.max_queued_bytes = 1}, shape));
   const auto start = [&](std::string_view body) {
     auto client = std::make_shared<Client>();
     generator.Start(ReadCompletionRequest(body, model, unknown), client, Generation::Clock::now());
@@ -61,9 +62,9 @@ TEST(GeneratorTest, AStalledStoreHoldsBackRepliesAndAdmissionButNotSteps) {
   const auto first = start(R"({"user": "first", "prompt": [5, 6], "max_tokens": 2})");
   store.entered.wait();
   const auto second = start(R"({"prompt": [5, 6, 7, 8], "max_tokens": 2})");
-  Complete(*engine, {{.prompt = {5}, .stop = {.max_tokens = 200, .ignore_eos = true}}});
+  while (engine->Stats().waiting == 0) std::this_thread::yield();
   EXPECT_FALSE(first->answered());
-  EXPECT_EQ(engine->Stats().prompt_tokens, 2 + 1);
+  EXPECT_EQ(engine->Stats().prompt_tokens, 2);
 
   store.released.count_down();
   EXPECT_EQ(first->AwaitStatus(), 200);

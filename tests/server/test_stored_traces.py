@@ -120,7 +120,7 @@ def test_an_abandoned_request_leaves_no_trace(recorder, store):
 def test_a_failed_put_fails_its_request_alone(tmp_path):
     store = tmp_path / "traces"
     request = {"prompt": PROMPT, "max_tokens": 20, "user": "lost"}
-    with serve(*replay_flags(store), "--threads", 1) as server:
+    with serve(*replay_flags(store, retry_seconds=0), "--threads", 1) as server:
         os.rename(store, tmp_path / "aside")
         store.write_text("A file, where the folder was.")
         assert "not stored" in error_of(server.http.post(COMPLETIONS, json=request), 500)["message"]

@@ -74,6 +74,10 @@ class Front final : public Engine {
   const EngineInfo& info() const override { return info_; }
   std::vector<RequestId> SubmitAll(std::vector<Request> requests, UpdateSink sink) override;
   void Abort(RequestId id) override;
+  void HoldAdmission(bool held) override {
+    const Order order{held ? Order::Kind::kHold : Order::Kind::kAdmit};
+    group_->SendToAll(Topic::kOrder, wire::Encode(order));
+  }
   EngineStats Stats() const override;
   std::vector<int64_t> ExpertTokens() const override;
   std::optional<std::string> Fault() const override { return own_->Fault(); }

@@ -11,7 +11,7 @@ namespace waybill {
 
 // Ids are the front's.
 struct Order {
-  enum class Kind : uint8_t { kSubmit, kAbort, kDismiss };
+  enum class Kind : uint8_t { kSubmit, kAbort, kHold, kAdmit, kDismiss };
 
   Kind kind = Kind::kDismiss;
   RequestId id = 0;

@@ -38,6 +38,8 @@ void RankService::WaitUntilDismissed() { thread_.join(); }
 
 void RankService::Obey(Order order) {
   if (order.kind == Order::Kind::kDismiss) return Close();
+  if (order.kind == Order::Kind::kHold) return engine_.HoldAdmission(true);
+  if (order.kind == Order::Kind::kAdmit) return engine_.HoldAdmission(false);
   const std::lock_guard lock(requests_mutex_);
   if (order.kind == Order::Kind::kSubmit) return Submit(order.id, std::move(order.request).value());
   const auto open = requests_.find(order.id);

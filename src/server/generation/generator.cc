@@ -27,6 +27,9 @@ Generator::Generator(Engine& engine, const Vocabulary& vocabulary, Metrics& metr
                 .metrics = metrics,
                 .workers = workers_,
                 .on_end = [this](const auto& generation) { Forget(generation); }} {
+  if (trace_writer_) {
+    trace_writer_->ObserveFullness([&engine](bool full) { engine.HoldAdmission(full); });
+  }
   workers_.Start(kWorkers);
 }
 
@@ -45,8 +48,7 @@ void Generator::Start(Job job, const std::shared_ptr<Responder>& responder,
   responder->OnHangUp([weak = std::weak_ptr(generation)] {
     if (const auto abandoned = weak.lock()) abandoned->Abandon();
   });
-  const auto admit = [generation] { generation->Admit(); };
-  trace_writer_ ? trace_writer_->WhenNotFull(admit) : admit();
+  generation->Admit();
 }
 
 void Generator::Drain() {

@@ -1,0 +1,2 @@
+add_executable(trace_handover_bench trace_handover_bench.cc)
+target_link_libraries(trace_handover_bench PRIVATE waybill_scheduler benchmark::benchmark_main)

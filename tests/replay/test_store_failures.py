@@ -1,0 +1,183 @@
+"""Whatever happens to a store, a request ends either stored whole or with an error."""
+
+import itertools
+import os
+import resource
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from harness import read_trace, serve
+from server.calls import COMPLETIONS, PROMPT, error_of, metrics, wait_until
+
+REQUEST = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0}
+
+
+def attempt(server, key):
+    return server.http.post(COMPLETIONS, json=REQUEST | {"user": key})
+
+
+def whole_trace(server, store):
+    assert attempt(server, "first").status_code == 200
+    return store.read("first")
+
+
+def assert_whole(store, keys, trace):
+    for key in keys:
+        np.testing.assert_array_equal(store.read(key), trace, key)
+
+
+@contextmanager
+def load(server):
+    """Four clients that repeat REQUEST under new keys. Yields each key's status so far."""
+    statuses, keys, stop = {}, map("k{}".format, itertools.count()), threading.Event()
+
+    def client():
+        with suppress(httpx.TransportError):
+            while not stop.is_set():
+                key = next(keys)
+                statuses[key] = attempt(server, key).status_code
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(client) for _ in range(4)]
+        try:
+            await_more(statuses, 200)
+            yield statuses
+        finally:
+            stop.set()
+    for finished in clients:
+        finished.result()
+
+
+def await_more(statuses, status):
+    before = list(statuses.values()).count(status)
+    wait_until(lambda: list(statuses.values()).count(status) >= before + 8)
+
+
+def stored(statuses):
+    return {key for key, status in statuses.items() if status == 200}
+
+
+def sidecar_of(server) -> int:
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if int(stat.read_text().rpartition(")")[2].split()[1]) == server.process.pid:
+                return int(stat.parent.name)
+    pytest.fail("the server has no child")
+
+
+def has_ended(process: int) -> bool:
+    try:
+        return ") Z " in Path(f"/proc/{process}/stat").read_text()
+    except OSError:
+        return True
+
+
+def test_a_stall_stops_admission_but_no_running_sequence_and_shutdown_drains(redis):
+    # The context leaves the first prompt 499 tokens, and each of the others 10.
+    batch = {"prompt": [[5]] + [[5] * 490] * 500, "max_tokens": 499, "ignore_eos": True}
+    flags = [*redis.flags(max_queued_bytes=1, retry_seconds=600), "--max-model-len", 500]
+    with serve(*flags, "--max-num-seqs", 2, "--threads", 1) as server, ThreadPoolExecutor() as pool:
+        redis.valkey.process.send_signal(signal.SIGSTOP)
+        reply = pool.submit(server.post, COMPLETIONS, user="x", **batch)
+
+        def at_rest():
+            now = metrics(server)
+            return now["fastdeploy:num_requests_running"] == 0 and now["waybill:traces_queued"] > 1
+
+        wait_until(at_rest)
+        assert metrics(server)["fastdeploy:num_requests_waiting"] > 0
+        assert not reply.done()
+
+        server.process.terminate()
+        wait_until(lambda: "shutting down" in server.log)
+        redis.valkey.process.send_signal(signal.SIGCONT)
+        assert server.process.wait() == 0
+        ended = [c["index"] for c in reply.result()["choices"] if c["finish_reason"] == "length"]
+    assert ended[:2] == [0, 1]
+    for key in ["x", *(f"x@{index}" for index in ended[1:])]:
+        assert len(redis.read(key)) == 499
+
+
+def test_a_restart_of_redis_within_the_retries_fails_nothing(redis):
+    with serve(*redis.flags(retry_seconds=600), "--threads", 1) as server:
+        trace = whole_trace(server, redis)
+        with load(server) as statuses:
+            redis.valkey.kill()
+            wait_until(lambda: metrics(server)["waybill:trace_retries_total"] > 4)
+            redis.valkey.start()
+            await_more(statuses, 200)
+    assert stored(statuses) == set(statuses)
+    assert_whole(redis, statuses, trace)
+
+
+def test_a_dead_or_full_redis_fails_requests_until_it_is_back(redis):
+    with serve(*redis.flags(retry_seconds=0), "--threads", 1) as server:
+        trace = whole_trace(server, redis)
+        with load(server) as statuses:
+            redis.valkey.kill()
+            await_more(statuses, 500)
+            redis.valkey.start()
+            await_more(statuses, 200)
+        redis.valkey.client.config_set("maxmemory", 1)
+        assert "OOM" in error_of(attempt(server, "first"), 500)["message"]
+        assert (
+            metrics(server)["waybill:traces_failed_total"]
+            == len(statuses) - len(stored(statuses)) + 1
+        )
+    assert set(statuses.values()) == {200, 500}
+    assert_whole(redis, redis.keys() | stored(statuses) | {"first"}, trace)
+
+
+def test_a_write_that_runs_out_of_room_leaves_nothing_and_spoils_nothing(local):
+    with serve(*local.flags(retry_seconds=0, pad_to_max_len=True), "--threads", 1) as server:
+        trace = whole_trace(server, local)
+        limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1000, limits[1]))
+        for key in ("first", "lost"):
+            assert "cannot write" in error_of(attempt(server, key), 500)["message"]
+        assert not list((local.folder / ".tmp").iterdir())
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
+        assert attempt(server, "later").status_code == 200
+    assert local.keys() == {"first", "later"}
+    assert_whole(local, local.keys(), trace)
+
+
+def test_a_killed_sidecar_is_replaced_and_the_next_ends_with_the_server(rdma):
+    with serve(*rdma.flags(), "--threads", 1) as server:
+        trace = whole_trace(server, rdma)
+        with load(server) as statuses:
+            os.kill(sidecar_of(server), signal.SIGKILL)
+            wait_until(lambda: "was ended by signal 9, and any traces" in server.log)
+            # A reply on its way now may be for a trace that the dead sidecar held.
+            await_more(statuses, 200)
+            earlier = set(statuses)
+            await_more(statuses, 200)
+        assert stored(statuses) == set(statuses)
+        later = set(statuses) - earlier
+        assert_whole(rdma, later, trace)
+
+        sidecar = sidecar_of(server)
+        server.process.kill()
+        wait_until(lambda: has_ended(sidecar))
+    assert not rdma.keys() & later
+
+
+@pytest.mark.parametrize("store", ["local", "redis"], indirect=True)
+def test_a_killed_server_leaves_no_partial_trace(store):
+    with serve(*store.flags(pad_to_max_len=True), "--threads", 1) as server:
+        trace = whole_trace(server, store)
+        with load(server) as statuses:
+            if hasattr(store, "folder"):
+                while not any(store.folder.glob(".tmp/*/trace")):
+                    assert server.process.poll() is None
+            server.process.kill()
+    assert_whole(store, stored(statuses), trace)
+    for key in store.keys() - stored(statuses):  # A folder's record comes just after it.
+        visible = read_trace(store.folder, key) if hasattr(store, "folder") else store.read(key)
+        np.testing.assert_array_equal(visible, trace)
