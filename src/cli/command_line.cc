@@ -13,6 +13,7 @@
 #include "base/errors.h"
 #include "cli/foreign_flags.h"
 #include "device/step.h"
+#include "parallel/placement.h"
 #include "replay/config.h"
 
 namespace waybill {
@@ -33,6 +34,10 @@ constexpr const char* kServeExamples = R"(Examples:
       --routing-replay-config '{"enable_routing_replay": true, "local_store_dir": "traces"}'
 
 In a flag's name, _ equals -. docs/flags.md lists the other servers' flags that are accepted.)";
+
+constexpr const char* kServersExamples = R"(Example:
+  waybill multi_api_server --num-servers 2 --ports 8000,8001 --args --model ./my-model \
+      --data-parallel-size 2 --enable-expert-parallel --quantization w4afp8)";
 
 constexpr const char* kGenerateExamples = R"(Examples:
   waybill generate "What is 21 + 34?" --show-experts
@@ -63,6 +68,13 @@ CLI::Validator Between(Integer lowest, Integer highest = std::numeric_limits<Int
 CLI::Option* AddText(CLI::App& app, const std::string& names,
                      const std::function<void(const std::string&)>& take, const std::string& help) {
   return app.add_option_function<std::string>(names, take, help);
+}
+
+// An option that takes one argument, with commas between its items.
+template <typename Item>
+CLI::Option* AddList(CLI::App& app, const std::string& name, std::vector<Item>& items,
+                     const std::string& help) {
+  return app.add_option(name, items, help)->delimiter(',')->allow_extra_args(false)->take_all();
 }
 
 // An option that takes one of some words. The first is the default.
@@ -157,6 +169,41 @@ void AddSpeculationFlags(CLI::App& app, SpeculationFlags& flags) {
       ->needs(algorithm);
 }
 
+void AddRankFlags(CLI::App& app, RankFlags& flags, ParallelOptions& parallel) {
+  app.option_defaults()->group("Ranks");
+  app.add_option("--data-parallel-size,--dp-size,--dp,-dp", flags.data_parallel_size,
+                 "Ranks on all nodes; each is a process with its own GPU, requests and cache")
+      ->check(Between(1, kMaxRanks));
+  app.add_flag("--enable-expert-parallel", parallel.expert_parallel,
+               "Spreads the experts over the ranks, which are otherwise replicas");
+  app.add_option("--ep-size,--ep", flags.ep_size, "Both of those, in SGLang's words")
+      ->check(Between(1, kMaxRanks));
+  app.add_flag("--use-internode-ll-two-stage", parallel.two_stage,
+               "Sends a token once to each node, and on from there");
+  app.add_option("--max-dispatch-tokens", parallel.max_dispatch_tokens,
+                 "The most tokens that a rank sends at once")
+      ->check(Between(1))
+      ->capture_default_str();
+  AddText(
+      app, "--expert-placement", [&](const std::string& file) { parallel.expert_placement = file; },
+      "A JSON file that moves and copies experts");
+  CLI::Option* ips = AddList(app, "--ips", flags.ips, "Each node's address, with commas between");
+  app.add_option("--node-rank", flags.node_rank, "This node's place; by default, as in --ips")
+      ->check(Between(0));
+  app.add_option("--ranks-per-node", parallel.ranks_per_node, "By default, an even share")
+      ->check(Between(1, kMaxRanks));
+  app.add_option("--nnodes", flags.nodes, "The number of nodes")->check(Between(1, kMaxRanks));
+  CLI::Option* port = app.add_option("--rendezvous-port", flags.rendezvous_port,
+                                     "Where ranks meet, on the first node; by default, 29600")
+                          ->check(Between(1, 65535));
+  AddText(
+      app, "--dist-init-addr", [&](const std::string& address) { SetRendezvous(flags, address); },
+      "The same as HOST:PORT, in SGLang's words")
+      ->excludes(ips, port);
+  app.add_option("--rank-timeout", flags.rank_timeout, "The most seconds that a step may take")
+      ->capture_default_str();
+}
+
 void AddLogprobsMode(CLI::App& app, LogprobMode& mode) {
   AddChoice(app, "--logprobs-mode", mode,
             {{"raw_logprobs", LogprobMode::kRaw}, {"processed_logprobs", LogprobMode::kProcessed}},
@@ -225,8 +272,7 @@ void AddRolloutFlags(CLI::App& app, CommandLine& line) {
 }
 
 void AddForeignFlags(CLI::App& app) {
-  app.allow_non_standard_option_names();  // As in -tp.
-  app.option_defaults()->group("");       // Hides them from the help.
+  app.option_defaults()->group("");  // Hides them from the help.
   for (const ForeignFlag& flag : ForeignFlags()) {
     if (flag.takes_value) {
       AddText(
@@ -237,9 +283,8 @@ void AddForeignFlags(CLI::App& app) {
   }
 }
 
-void AddServe(CLI::App& program, CommandLine& line) {
-  CLI::App& app = *program.add_subcommand("serve", "Serves a model over HTTP");
-  app.usage("Usage: waybill serve [MODEL] [OPTIONS]")->footer(kServeExamples);
+void AddServeFlags(CLI::App& app, CommandLine& line) {
+  app.allow_non_standard_option_names();  // As in -dp.
   const auto set_model = [&](const std::string& model) { line.model = model; };
   CLI::Option* positional = AddText(app, "MODEL", set_model, kModelHelp);
   AddText(app, "--model,--model-path", set_model, "MODEL, as a flag")
@@ -251,8 +296,34 @@ void AddServe(CLI::App& program, CommandLine& line) {
   AddBatchingFlags(app, line.engine);
   AddSpeculationFlags(app, line.speculation);
   AddDeviceFlags(app, line.engine);
+  AddRankFlags(app, line.ranks, line.engine.parallel);
   AddForeignFlags(app);
   app.callback([&] { line.command = Command::kServe; });
+}
+
+void AddServe(CLI::App& program, CommandLine& line) {
+  CLI::App& app = *program.add_subcommand("serve", "Serves a model over HTTP");
+  app.usage("Usage: waybill serve [MODEL] [OPTIONS]")->footer(kServeExamples);
+  AddServeFlags(app, line);
+}
+
+// FastDeploy's launcher hands on whatever follows --args. Here a flag may stand on either side.
+void AddMultiApiServer(CLI::App& program, CommandLine& line) {
+  CLI::App& app =
+      *program.add_subcommand("multi_api_server", "The same, with a port for each rank");
+  app.usage("Usage: waybill multi_api_server --ports A,B --args [MODEL] [OPTIONS]")
+      ->footer(kServersExamples);
+  RankFlags& flags = line.ranks;
+  CLI::Option* ports = AddList(app, "--ports", flags.ports, "One for each rank of this node")
+                           ->check(Between(0, 65535))
+                           ->required();
+  app.add_option("--num-servers", flags.servers, "Their number")->check(Between(1));
+  AddList(app, "--metrics-ports", flags.metrics_ports, "Likewise, for /metrics and /health")
+      ->check(Between(0, 65535));
+  app.add_option("--controller-ports")->description("Accepted without effect");
+  app.add_flag("--args", "Comes before the flags of serve");
+  AddServeFlags(app, line);
+  ports->excludes("--port", "--metrics-port");
 }
 
 void AddSamplingFlags(CLI::App& app, GenerateOptions& options) {
@@ -393,6 +464,7 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
   program.usage("Usage: waybill [COMMAND]")->footer(kExamples);
   program.set_version_flag("--version", "", "Prints the version and the back ends");
   AddServe(program, line);
+  AddMultiApiServer(program, line);
   AddGenerate(program, line);
   AddTrace(program, line);
   try {
@@ -408,6 +480,7 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
     throw ConfigError(error.what());
   }
   RefuseLeftovers(program);
+  line.launch = PlanLaunch(line.ranks, line.engine.parallel);
   ApplySpeculationFlags(line.speculation, line.model, line.engine);
   line.hub.weights = !line.engine.dummy_weights && line.command != Command::kShow;
   return line;

@@ -6,6 +6,7 @@
 
 #include "checkpoint/hub.h"
 #include "cli/generate.h"
+#include "cli/rank_flags.h"
 #include "cli/speculation_flags.h"
 #include "cli/trace/commands.h"
 #include "engine/options.h"
@@ -24,6 +25,8 @@ struct CommandLine {
   HubOptions hub;
   EngineOptions engine;
   SpeculationFlags speculation;  // Already applied to `engine`.
+  RankFlags ranks;
+  Launch launch;
   ServerOptions server;
   GenerateOptions generate;
   TraceOptions trace;

@@ -11,7 +11,9 @@
 namespace waybill {
 namespace {
 
-constexpr std::string_view kOneRank = "waybill runs on one device; use 1";
+constexpr std::string_view kNoSplitSums =
+    "splitting sums would change their bits; use 1, and spread the model over N GPUs with "
+    "--data-parallel-size N --enable-expert-parallel";
 constexpr std::string_view kNoUpdates = "weights stay as they were loaded; leave it out";
 constexpr std::string_view kNoParsers = "replies carry the model's text unparsed; leave it out";
 
@@ -19,14 +21,11 @@ constexpr auto kFlags = std::to_array<ForeignFlag>({
     // What these ask for always holds, or concerns the other servers' insides.
     {.names = "--enable-logprob,--trust-remote-code,--enable-chunked-prefill"},
     {.names = "--lm-head-fp32,--enable-fp32-lm-head,--moe-gate-fp32"},
-    {.names = "--enable-expert-parallel"},
+    {.names = "--enable-dp-attention"},
     {.names = "--engine-worker-queue-port,--cache-queue-port", .takes_value = true},
     {"--load-choices", true, "use default or default_v1", {"default", "default_v1"}},
 
-    {"--tensor-parallel-size,--tp-size,--tp,-tp", true, kOneRank, {"1"}},
-    {"--data-parallel-size,--dp-size,--dp,-dp", true, kOneRank, {"1"}},
-    {"--ep-size,--ep", true, kOneRank, {"1"}},
-    {"--use-internode-ll-two-stage", false, "waybill runs on one device; leave it out"},
+    {"--tensor-parallel-size,--tp-size,--tp,-tp", true, kNoSplitSums, {"1"}},
     {"--speculative-eagle-topk", true, "drafts form a chain, not a tree; use 1", {"1"}},
     {"--dynamic-load-weight", false, kNoUpdates},
     {"--enable-sleep-mode", false, kNoUpdates},

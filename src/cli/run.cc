@@ -13,6 +13,7 @@
 
 #include "base/errors.h"
 #include "cli/command_line.h"
+#include "cli/serve_ranks.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda_backend.h"
 
@@ -75,7 +76,7 @@ void RunServer(const CommandLine& line) {
   if (options.served_model_name.empty()) {
     options.served_model_name = line.model.value_or(kEmbeddedModel);
   }
-  Serve(options, WithModelFolder(line));
+  ServeRanks(options, WithModelFolder(line), line.ranks, line.launch, WAYBILL_VERSION);
 }
 
 int Execute(const CommandLine& line) {

@@ -139,6 +139,31 @@ TEST(CommandLineTest, EachSpellingOfSpeculationGivesItsCounts) {
   EXPECT_THAT(Refusal("serve " + config(R"("method":"mtp","model":"a/b")")), HasSubstr("a/b"));
 }
 
+TEST(CommandLineTest, RanksAreLaidOutInEachServersWords) {
+  for (const char* words : {
+           "serve --data-parallel-size 4 --enable-expert-parallel --ips ::1,::2 --node-rank 1",
+           "serve --ips ::1 -dp 4 --enable-expert-parallel --ranks-per-node 2 --node-rank 1",
+           "serve --ep-size 4 --nnodes 2 --node-rank 1 --dist-init-addr [::1]:29600",
+           "multi_api_server --num-servers 2 --ports 1,2 --controller-ports 3,4 --args m "
+           "--ep_size 4 --ips ::1,::2 --node_rank 1",
+       }) {
+    SCOPED_TRACE(words);
+    const CommandLine line = Parse(words);
+    const ParallelOptions& parallel = line.engine.parallel;
+    EXPECT_TRUE(line.command == Command::kServe && parallel.expert_parallel);
+    EXPECT_THAT((std::vector{parallel.ranks, *parallel.ranks_per_node, parallel.local_ranks,
+                             line.launch.first_rank, line.launch.port}),
+                testing::ElementsAre(4, 2, 2, 2, 29600));
+    EXPECT_EQ(line.launch.host, "::1");
+  }
+  EXPECT_EQ(Parse("serve -dp 4 --ranks-per-node 2").engine.parallel.local_ranks, 4);
+  EXPECT_EQ(Parse("multi_api_server --ports 0,0,0").engine.parallel.ranks, 3);
+  EXPECT_THAT(Refusal("serve -tp 8"), HasSubstr("--data-parallel-size N --enable-expert-parallel"));
+  EXPECT_THAT(Refusal("multi_api_server --ports 1,2 --args -dp 4"), HasSubstr("--ports"));
+  EXPECT_THAT(Refusal("multi_api_server --ports 1,2 --num-servers 3"), HasSubstr("--num-servers"));
+  EXPECT_THAT(Refusal("multi_api_server --ports 1,2 --args --port 3"), HasSubstr("excludes"));
+}
+
 TEST(CommandLineTest, APromptStaysText) {
   for (const char* prompt : {"serve", "generate", "[1,2]", "[[aa]]", "{}", "", "a_b \"c\"", "-5"}) {
     const CommandLine alone = ParseCommandLine({"generate", prompt, "--top_k", "3"});
@@ -163,8 +188,18 @@ TEST(CommandLineTest, RefusalsNameTheFlag) {
                            "--device tpu",
                            "--log-level loud",
                            "--tensor-parallel-size 2",
-                           "--dp-size 8",
-                           "--ep-size 2",
+                           "--dp-size 0",
+                           "--ep-size 2 --dp-size 4",
+                           "--use-internode-ll-two-stage --dp-size 2",
+                           "--expert-placement file --dp-size 2",
+                           "--ranks-per-node 3 --dp-size 4",
+                           "--ips 127.0.0.1,127.0.0.2 --dp-size 3",
+                           "--ips 127.0.0.1,127.0.0.2 --dp-size 2",
+                           "--nnodes 3 --ips 127.0.0.1,127.0.0.2 --dp-size 6",
+                           "--node-rank 2 --dp-size 4 --ranks-per-node 2",
+                           "--dist-init-addr host",
+                           "--dist-init-addr host:65536",
+                           "--rank-timeout nan",
                            "--speculative-config []",
                            "--speculative-algorithm EAGLE3",
                            "--speculative-num-steps 2",
@@ -194,7 +229,7 @@ TEST(CommandLineTest, AMistypedFlagsValueIsNotRepeated) {
 }
 
 TEST(CommandLineTest, TheManualHasEveryFlag) {
-  std::string text = Parse("serve --help").help + Parse("generate --help").help;
+  std::string text = Parse("multi_api_server --help").help + Parse("generate --help").help;
   ASSERT_THAT(text, HasSubstr("--show-experts"));
   for (const ForeignFlag& flag : ForeignFlags()) text += std::string(" ") + flag.names;
   const std::string manual = ReadTextFile("docs/flags.md");
