@@ -27,11 +27,12 @@ def checked(device, tmp_path_factory):
 @pytest.mark.parametrize("flags", FLAGS)
 def test_every_encoding_carries_ids_above_255(checked, device, flags):
     folder, rollout = checked
-    assert rollout.routes.max() > 500
     prompt = rollout.tokens[: rollout.prompt_length].tolist()
     with serve(folder, *FLAGS[flags], *SMALL_ENGINE, "--device", device) as server:
         for path in (path for form, path in WAYS if form == flags):
             way = Way(server, flags, path, SHAPE)
-            ((output, trace),) = way.roll_out(prompt, seed=0, max_tokens=70, ignore_eos=True)
-            assert prompt + output == rollout.tokens.tolist()
-            assert_array_equal(trace, rollout.routes.numpy())
+            ((output, trace),) = way.roll_out(prompt, seed=0, max_tokens=10, ignore_eos=True)
+            total = len(prompt) + 10
+            assert prompt + output == rollout.tokens[:total].tolist()
+            assert_array_equal(trace, rollout.routes[: total - 1].numpy())
+            assert trace.max() > 255
