@@ -12,6 +12,7 @@
 #include <new>
 
 #include "base/errors.h"
+#include "base/installation.h"
 #include "cli/command_line.h"
 #include "cli/serve_ranks.h"
 #include "cpu/cpu.h"
@@ -34,9 +35,7 @@ In a clone of the repository, scripts/run stands for waybill.
 )";
 
 std::filesystem::path EmbeddedModel() {
-  const std::filesystem::path prefix =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
-  std::filesystem::path folder = prefix / "share/waybill/models" / kEmbeddedModel;
+  std::filesystem::path folder = SharedDataFolder() / "models" / kEmbeddedModel;
   if (!std::filesystem::is_directory(folder)) {
     throw FileError(fmt::format(
         "the embedded model is not in {}; keep bin/ and share/ together, or name a MODEL",

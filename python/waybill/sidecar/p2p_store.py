@@ -32,7 +32,7 @@ class TraceStore:
         arrays: dict[str, Any] = {}
         records: dict[str, bytes] = {}
         keys = []
-        ids = np.frombuffer(request.payload, "<u2")
+        ids: NDArray[np.uint16] = np.frombuffer(request.payload, "<u2")
         for trace in request.fields["traces"]:
             key, record = trace["key"], json.loads(trace["record"])
             shape = record["rows"], self._layers, record["top_k"]
