@@ -1,4 +1,4 @@
-"""Real stores on loopback, each read with its own client and no code of waybill's."""
+"""Real stores on loopback. `read` uses no code of waybill's; `reader` is the package's own."""
 
 import asyncio
 import io
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import waybill
 from harness.traces import replay_flags
 from server.calls import wait_until
 
@@ -66,6 +67,7 @@ def real_rows(record: dict, layers: np.ndarray) -> np.ndarray:
 class LocalStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.reader = waybill.LocalStore(folder)
 
     def flags(self, **options) -> list[str]:
         return replay_flags(self.folder, **options)
@@ -87,6 +89,7 @@ class LocalStore:
 class RedisStore:
     def __init__(self, valkey: Valkey) -> None:
         self.valkey = valkey
+        self.reader = waybill.RedisStore(valkey.url)
 
     def flags(self, **options) -> list[str]:
         own = {"routing_store_type": "redis", "redis_url": self.valkey.url}
@@ -110,6 +113,7 @@ class RdmaStore:
         address = f"127.0.0.1:{free_port()}"
         config = p2pstore.P2PConfig(metadata_server=valkey.url, protocol="tcp", local_host=address)
         self.client = p2pstore.P2PClient(config)
+        self.reader = waybill.P2PStore(self.client)
 
     def flags(self, **options) -> list[str]:
         own = {"routing_store_type": "rdma", "rdma_store_server": self.valkey.url}

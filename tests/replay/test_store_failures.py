@@ -1,5 +1,6 @@
 """Whatever happens to a store, a request ends either stored whole or with an error."""
 
+import glob
 import itertools
 import os
 import resource
@@ -12,7 +13,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from harness import read_trace, serve
+from harness import serve
 from server.calls import COMPLETIONS, PROMPT, error_of, metrics, wait_until
 
 REQUEST = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0}
@@ -168,16 +169,24 @@ def test_a_killed_sidecar_is_replaced_and_the_next_ends_with_the_server(rdma):
     assert not rdma.keys() & later
 
 
-@pytest.mark.parametrize("store", ["local", "redis"], indirect=True)
-def test_a_killed_server_leaves_no_partial_trace(store):
-    with serve(*store.flags(pad_to_max_len=True), "--threads", 1) as server:
-        trace = whole_trace(server, store)
+def test_a_server_killed_in_a_write_leaves_no_partial_folder(local):
+    flags = local.flags(pad_to_max_len=True)
+    with serve(*flags, "--threads", 1) as server, load(server) as statuses:
+        while not glob.glob(".tmp/*/trace", root_dir=local.folder):
+            assert server.process.poll() is None
+        server.process.kill()
+    assert stored(statuses) <= local.keys()
+
+    def files(key):
+        return {path.name: path.read_bytes() for path in (local.folder / key).iterdir()}
+
+    whole = files(min(stored(statuses)))
+    assert all(files(key) == whole for key in sorted(local.keys()))
+
+
+def test_a_killed_server_leaves_no_partial_hash(redis):
+    with serve(*redis.flags(), "--threads", 1) as server:
+        trace = whole_trace(server, redis)
         with load(server) as statuses:
-            if hasattr(store, "folder"):
-                while not any(store.folder.glob(".tmp/*/trace")):
-                    assert server.process.poll() is None
             server.process.kill()
-    assert_whole(store, stored(statuses), trace)
-    for key in store.keys() - stored(statuses):  # A folder's record comes just after it.
-        visible = read_trace(store.folder, key) if hasattr(store, "folder") else store.read(key)
-        np.testing.assert_array_equal(visible, trace)
+    assert_whole(redis, redis.keys() | stored(statuses), trace)

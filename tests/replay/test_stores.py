@@ -73,6 +73,7 @@ def test_512_experts_reach_a_store_and_only_the_last_turn_stays(
         assert store.keys() == {"x:0:0:10", "x:0:0:10@1", "x:0:1:1", "x:0:1:1@1"}
         for key, choice, trace in zip(["x:0:1:1", "x:0:1:1@1"], choices, reference, strict=True):
             np.testing.assert_array_equal(store.read(key), trace)
+            np.testing.assert_array_equal(store.reader.read(key), trace)
             tokens = GROUP["prompt"] + choice["token_ids"]
             record = store.record(key)
             assert record["tokens_crc32"] == zlib.crc32(struct.pack("<78i", *tokens))
@@ -81,6 +82,7 @@ def test_512_experts_reach_a_store_and_only_the_last_turn_stays(
 
         server.post(COMPLETIONS, user="empty:0:0:0", prompt=[3], max_tokens=0)
         assert store.read("empty:0:0:0").shape == (0, 2, 10)
+        assert store.reader.read("empty:0:0:0").shape == (0, 2, 10)
     assert server.process.returncode == 0
     assert PASSWORD not in server.log
 

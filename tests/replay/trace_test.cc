@@ -37,7 +37,7 @@ RC_GTEST_PROP(TraceTest, HoldsWhatWasAppendedHoweverItWasCut, ()) {
 
 RC_GTEST_PROP(TraceTest, GivesUpAnyPrefix, ()) {
   const size_t rows = *rc::gen::inRange(0, 3 * kPageTokens + 1);
-  const size_t kept = *rc::gen::element<size_t>(rows, rows / kPageTokens * kPageTokens, rows / 2);
+  const size_t kept = *rc::gen::element(rows, rows / kPageTokens * kPageTokens, rows / 2);
   Trace trace(3, 2);
   trace.Append(CountingRows(rows));
   RC_ASSERT(std::move(trace).TakePrefix(kept).Flatten() == CountingRows(kept));
