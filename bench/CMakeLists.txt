@@ -1,2 +1,8 @@
 add_executable(trace_handover_bench trace_handover_bench.cc)
 target_link_libraries(trace_handover_bench PRIVATE waybill_scheduler benchmark::benchmark_main)
+
+if(WAYBILL_CUDA)
+  add_executable(exchange_bench exchange_bench.cc)
+  target_link_libraries(exchange_bench PRIVATE waybill_cuda waybill_parallel CUDA::cudart_static
+                                               benchmark::benchmark_main)
+endif()

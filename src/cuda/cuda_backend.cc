@@ -18,33 +18,32 @@ namespace {
 constexpr int kMaxWidth = 1 << 17;
 constexpr size_t kMaxCombineBytes = size_t{224} * 1024;
 
-bool HasKernels(const Scheme& scheme) {
-  return scheme.activation == Element::kE4m3 || scheme.weight == Element::kBf16;
-}
-
 void CheckAtMost(const char* what, size_t value, size_t limit) {
   if (value <= limit) return;
   throw ConfigError(fmt::format(
       "the model's {} is {}, but the GPU takes at most {}; use --device cpu", what, value, limit));
 }
 
+int CountGpus() {
+  int count = 0;
+  Check(cudaGetDeviceCount(&count));
+  return count;
+}
+
 class HopperDevice final : public Device {
  public:
-  explicit HopperDevice(const Options& options) : options_(options) {
-    Check(cudaGetDeviceProperties(&properties_, 0));
+  explicit HopperDevice(const Options& options)
+      : options_(options), gpu_(options.gpu % CountGpus()) {
+    Check(cudaGetDeviceProperties(&properties_, gpu_.index()));
   }
 
   std::string name() const override { return properties_.name; }
-  MemoryInfo memory() const override { return QueryMemory(); }
+  MemoryInfo memory() const override {
+    gpu_.Use();
+    return QueryMemory();
+  }
 
   void CheckSupport(const DecoderShape& shape) const override {
-    const Quantization& quantization = shape.quantization;
-    if (!HasKernels(quantization.experts) || !HasKernels(quantization.dense)) {
-      throw ConfigError(
-          fmt::format("--quantization {} has no GPU kernels; use w4afp8, block_wise_fp8 or "
-                      "wfp8afp8, or --device cpu",
-                      quantization.name));
-    }
     if (shape.head_dim % 2 != 0) {
       throw ConfigError(fmt::format(
           "the model's head_dim is {}, but the GPU takes only even ones; use --device cpu",
@@ -67,25 +66,41 @@ class HopperDevice final : public Device {
   }
 
   std::unique_ptr<Arena> Allocate(ArenaTag tag, size_t bytes) override {
+    gpu_.Use();
     return AllocateOnDevice(tag, bytes);
+  }
+  std::unique_ptr<Arena> OpenShared(std::span<const std::byte> handle) override {
+    gpu_.Use();
+    return cuda::OpenShared(handle);
   }
   std::unique_ptr<Executor> MakeExecutor(const DecoderShape& shape,
                                          const StepLimits& limits) override {
+    gpu_.Use();
     return cuda::MakeExecutor(shape, limits, properties_.multiProcessorCount, options_.graphs);
   }
+  std::string MakeLinkAddress() override { return MakeNcclAddress(); }
 
   bool Put(const Matrix& matrix, int index, int part, const Values& values) override {
-    return packer_.Put(matrix, index, part, values);
+    return packer().Put(matrix, index, part, values);
   }
   bool Put(const Vector& vector, int first, int count, const Values& values) override {
-    return packer_.Put(vector, first, count, values);
+    return packer().Put(vector, first, count, values);
   }
+  void Copy(std::span<const std::byte> from, std::byte* to) override { packer().Copy(from, to); }
+  uint64_t Checksum(std::span<const std::byte> bytes) override { return packer().Checksum(bytes); }
   reference::Quantized Unpack(const Matrix& matrix, int index, int part) override {
+    gpu_.Use();
     return cuda::Unpack(matrix, index, part);
   }
 
  private:
+  Packer& packer() {
+    gpu_.Use();
+    return packer_;
+  }
+
   Options options_;
+  CurrentGpu gpu_;
   cudaDeviceProp properties_ = {};
   Packer packer_;
 };
@@ -96,8 +111,7 @@ std::string ObstacleOnCard(std::string_view name, int major, int minor) {
   if (major == 9 && minor == 0) return "";
   return fmt::format(
       "the GPU is {} (compute capability {}.{}), but waybill's kernels need Hopper (9.0: H100, "
-      "H200, "
-      "H800 or H20); choose one with CUDA_VISIBLE_DEVICES, or use --device cpu",
+      "H200, H800 or H20); choose one with CUDA_VISIBLE_DEVICES, or use --device cpu",
       name, major, minor);
 }
 

@@ -22,6 +22,7 @@ struct LaunchShape {
   dim3 block;
   size_t shared_bytes = 0;
   unsigned cluster = 1;  // Blocks along x.
+  bool overlaps = true;  // Whether it may start before the previous one ends.
 };
 
 // The most shared memory that a block may have, static and dynamic together.
@@ -45,7 +46,7 @@ void Launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_
   Prepare(reinterpret_cast<const void*>(kernel));
   std::array<cudaLaunchAttribute, 2> attributes = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = shape.overlaps ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {shape.cluster, 1, 1};
   const cudaLaunchConfig_t config = {shape.grid, shape.block,       shape.shared_bytes,

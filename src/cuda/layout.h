@@ -16,12 +16,19 @@ namespace waybill::cuda {
 // A slab is 128 bytes of each row: one group of e4m3, or half a group of bf16.
 constexpr int kSlabBytes = 128;
 
-constexpr int SlabsPerGroup(Element activation) { return activation == Element::kBf16 ? 2 : 1; }
+constexpr int SlabsPerGroup(Element element) { return element == Element::kBf16 ? 2 : 1; }
 
 // The offset of a byte within a slab, in wgmma's 128-byte swizzle.
 template <class Index>
 constexpr Index Swizzled(Index row, int byte) {
   return row * kSlabBytes + (byte ^ static_cast<int>(row % 8) * 16);
+}
+
+// Weights that wgmma cannot read as they are stored pass through registers. Those that meet bf16
+// activations are widened there.
+constexpr bool ExpandsWeights(const Scheme& scheme) { return scheme.weight != scheme.activation; }
+constexpr bool WidensWeights(const Scheme& scheme) {
+  return ExpandsWeights(scheme) && scheme.activation == Element::kBf16;
 }
 
 // ---- Weights: [matrix][block of 256 rows][slab] ----
@@ -51,7 +58,7 @@ constexpr int PaddedWidth(int outputs) { return RoundUp(outputs, kBlockRows); }
 constexpr int PackedRows(const MatrixShape& shape) { return PaddedWidth(shape.outputs()); }
 
 constexpr int PackedSlabs(const MatrixShape& shape) {
-  return GroupsOf(shape.inputs) * SlabsPerGroup(shape.scheme.activation);
+  return GroupsOf(shape.inputs) * SlabsPerGroup(shape.scheme.weight);
 }
 
 constexpr size_t MatrixBytes(const MatrixShape& shape) {
@@ -73,10 +80,16 @@ constexpr size_t BlockOffset(const MatrixShape& shape, int row, int slab) {
   return (Product(row / kBlockRows, PackedSlabs(shape)) + slab) * BlockBytes(shape.scheme.weight);
 }
 
+// Weights that are widened lie so that a word's even bytes, and its odd ones, make a register each.
+constexpr int StoredInput(const Scheme& scheme, int input) {
+  if (!WidensWeights(scheme)) return input;
+  return input / 16 * 16 + input % 8 * 2 + input / 8 % 2;
+}
+
 // The byte that holds a weight. int4 codes are in the order of the threads' registers, with row r
 // in the low nibble and row r + 8 in the high one.
 constexpr size_t CodeOffset(const MatrixShape& shape, int row, int input) {
-  const int byte = input * SlabsPerGroup(shape.scheme.activation);
+  const int byte = StoredInput(shape.scheme, input) * SlabsPerGroup(shape.scheme.weight);
   const size_t block = BlockOffset(shape, row, byte / kSlabBytes);
   const int k = byte % kSlabBytes;
   if (shape.scheme.weight != Element::kInt4) return block + Swizzled(row % kBlockRows, k);
@@ -92,20 +105,36 @@ constexpr size_t ScaleOffset(const MatrixShape& shape, int row, int group) {
          Product(RowPair(row) * 2 + row / 8 % 2, sizeof(float));
 }
 
+// A nibble is what expands most cheaply to the activations' type. For bf16 that is q + 8, and for
+// int8 it is q itself, which becomes the byte 16 * q.
 // The e4m3 bytes 0 to 16 are the numbers 0 to 16 times 2^-9, so q / 256 is the byte
-// sign << 7 | 2 * |q|. A nibble is (|q| - sign) << 1 | sign, which reaches -8, and adding 129 for
-// each sign bit turns it into that byte: seven instructions expand eight weights.
-constexpr uint32_t ToNibble(int code) { return code < 0 ? -2 * code - 1 : 2 * code; }
-constexpr int FromNibble(int nibble) { return nibble % 2 == 1 ? -(nibble + 1) / 2 : nibble / 2; }
-constexpr float kNibbleScale = 256;
+// sign << 7 | 2 * |q|. That nibble is (|q| - sign) << 1 | sign, which reaches -8, and adding 129
+// for each sign bit turns it into the byte: seven instructions expand eight weights.
+constexpr uint32_t ToNibble(int code, Element activation) {
+  if (activation == Element::kE4m3) return code < 0 ? -2 * code - 1 : 2 * code;
+  return activation == Element::kInt8 ? code & 15 : code + 8;
+}
 
-// ---- The router: fp32, [group][tile of 64 experts][input][expert] ----
+constexpr int FromNibble(uint32_t nibble, Element activation) {
+  int code = -8;
+  while (ToNibble(code, activation) != nibble) ++code;
+  return code;
+}
 
-constexpr int kRouterTile = 64;
+// Undoes what the expansion multiplied the codes by.
+constexpr float CodeUnit(const Scheme& scheme) {
+  if (scheme.weight != Element::kInt4 || scheme.activation == Element::kBf16) return 1;
+  return scheme.activation == Element::kE4m3 ? 256 : 1.0f / 16;
+}
+
+// ---- The router: fp32, [group][tile of 16 experts], then in the order of a warp's loads ----
+
+constexpr int kRouterTile = 64;  // Experts are padded to whole ones. A block's four warps take one.
 
 constexpr size_t RouterIndex(int experts, int expert, int input) {
-  const int tile = input / kGroupSize * CeilDiv(experts, kRouterTile) + expert / kRouterTile;
-  return (Product(tile, kGroupSize) + input % kGroupSize) * kRouterTile + expert % kRouterTile;
+  const int tile = input / kGroupSize * (RoundUp(experts, kRouterTile) / 16) + expert / 16;
+  const int load = input % kGroupSize / 16 * 2 + expert / 8 % 2;
+  return (Product(tile, 16) + load) * kGroupSize + expert % 8 * 16 + input % 16;
 }
 
 // ---- A GEMM's input ----

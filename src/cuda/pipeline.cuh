@@ -96,8 +96,8 @@ __device__ void Pin(T (&registers)[kCount]) {
 
 // Starts one wgmma. Element i of `sums` is row lane / 4 + i / 2 % 2 * 8 of the warp's 16, and
 // column i / 4 * 8 + lane % 4 * 2 + i % 2.
-template <class Mma, int kCount, class... Operands>
-__device__ void StartMma(float (&sums)[kCount], bool accumulate, const Operands&... operands) {
+template <class Mma, class Sum, int kCount, class... Operands>
+__device__ void StartMma(Sum (&sums)[kCount], bool accumulate, const Operands&... operands) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     Mma::fma(operands..., sums[kIndex]..., gmma::ScaleOut(accumulate));
   }(std::make_index_sequence<kCount>());

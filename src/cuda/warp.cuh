@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "quant/scheme.h"
+#include "quant/rounding.h"
 
 namespace waybill::cuda {
 
@@ -83,6 +83,14 @@ __device__ inline uint32_t PackE4m3(const float* values, float multiplier) {
       : "f"(values[0] * multiplier), "f"(values[1] * multiplier), "f"(values[2] * multiplier),
         "f"(values[3] * multiplier));
   return codes;
+}
+
+// Likewise for either type of code.
+__device__ inline uint32_t PackCodes(Element element, const float* values, float multiplier) {
+  if (element == Element::kE4m3) return PackE4m3(values, multiplier);
+  const auto code = [&](int i) { return RoundToInt(values[i] * multiplier); };
+  return __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40),
+                     0x5410);
 }
 
 }  // namespace waybill::cuda

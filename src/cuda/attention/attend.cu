@@ -43,14 +43,28 @@ __device__ void FetchPage(const AttentionArguments& a, const std::byte* page, in
   }
 }
 
+// By one thread of each block.
+__device__ void PrefetchShare(std::span<const std::byte> bytes) {
+  constexpr int kPiece = 16 * 1024;
+  const int size = static_cast<int>(bytes.size());
+#pragma unroll 1
+  for (int first = blockIdx.x * kPiece; first < size; first += gridDim.x * kPiece) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bytes.data() + first),
+                 "r"(min(kPiece, size - first)));
+  }
+}
+
 template <int kDim, class P>
 __device__ void Produce(const AttentionArguments& a, typename P::Control& control) {
   const int tasks = a.table.counts->attention_tasks * a.heads.kv_count;
   Ring ring = Ring::ForProducer();
   for (int number = blockIdx.x; number < tasks; number = NextTask(a.tickets, tasks)) {
-    const HeadTask own = {a.table.attention_tasks[number / a.heads.kv_count],
-                          number % a.heads.kv_count};
-    const AttentionTask& task = own.task;
+    HeadTask own = {a.table.attention_tasks[number / a.heads.kv_count], number % a.heads.kv_count};
+    AttentionTask& task = own.task;
+    if (a.positions_in_rows) {
+      task.first_position = a.table.rows[task.first_row].position;
+      task.end_page = min(task.end_page, task.first_position / kPageTokens + 1);
+    }
     const int keys = task.first_position + CeilDiv(task.end_query, a.heads.group());
 #pragma unroll 1
     for (int page = task.first_page; page < task.end_page; ++page, ring = ring.Next(P::kStages)) {
@@ -65,6 +79,8 @@ __device__ void Produce(const AttentionArguments& a, typename P::Control& contro
     }
   }
   control.Close(ring);
+  cudaGridDependencySynchronize();
+  for (const auto& weights : a.prefetches) PrefetchShare(weights);
 }
 
 // d (+)= a x b, where b is a page's keys (kMajor K) or its values (kMajor MN).
@@ -139,8 +155,10 @@ struct Query {
 __device__ Query FindQuery(const AttentionArguments& a, const HeadTask& own, int h) {
   const int query = own.task.first_query + threadIdx.x / kWarp * 16 + Lane() / 4 + 8 * h;
   const int group = a.heads.group();
-  return {own.task.first_row + query / group, own.kv_head * group + query % group,
-          query < own.task.end_query};
+  const bool present = query < own.task.end_query;
+  const int row = own.task.first_row + query / group;
+  return {own.task.gathered && present ? a.table.gathered_rows[row] : row,
+          own.kv_head * group + query % group, present};
 }
 
 template <int kDim>
@@ -148,8 +166,9 @@ __device__ void StorePartial(const AttentionArguments& a, const Query& query, in
                              float2 total, const float (&out)[kDim / 2]) {
   if (!query.present) return;
   const int column = Lane() % 4 * 2;
-  const size_t index =
-      Product(a.table.rows[query.row].first_partial + segment, a.heads.count) + query.head;
+  const RowInfo& info = a.table.rows[query.row];
+  const int partial = info.first_partial + max(segment - info.first_segment, 0);
+  const size_t index = Product(partial, a.heads.count) + query.head;
   if (column == 0) a.partial_totals[index] = total;
   auto* own = reinterpret_cast<float2*>(a.partial_outputs + index * a.heads.dim + column);
 #pragma unroll
@@ -207,6 +226,7 @@ __device__ void RunTask(const AttentionArguments& a, const HeadTask& own,
           if (i / 4 * 8 + i % 2 > last_key[i / 2 % 2] - page * kPageTokens) scores[i] = -INFINITY;
         }
       }
+      if (page == 0 && column < a.first_key) scores[0] = scores[2] = -INFINITY;
       uint32_t weights[kPageTokens / 4];
       segment.Absorb(scores, scale, weights, out);
       Multiply<gmma::Major::MN>(weights, P::Values(ring.slot), out, page > first);
@@ -216,7 +236,7 @@ __device__ void RunTask(const AttentionArguments& a, const HeadTask& own,
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float mass = segment.WholeMass(h);
-      if (task.split) {
+      if (task.first_page > 0) {
         StorePartial<kDim>(a, FindQuery(a, own, h), h, first / kSegmentPages,
                            {segment.peak[h], mass}, out);
         continue;
@@ -229,9 +249,16 @@ __device__ void RunTask(const AttentionArguments& a, const HeadTask& own,
       }
     }
   }
-  if (task.split) return;
+  if (task.first_page > 0) return;
 #pragma unroll
-  for (int h = 0; h < 2; ++h) StoreOutput<kDim>(a, FindQuery(a, own, h), h, totals[h], folded);
+  for (int h = 0; h < 2; ++h) {
+    const Query query = FindQuery(a, own, h);
+    if (task.split) {
+      StorePartial<kDim>(a, query, h, 0, {totals[h].peak, totals[h].mass}, folded);
+    } else {
+      StoreOutput<kDim>(a, query, h, totals[h], folded);
+    }
+  }
 }
 
 // Decoding fills few of a warpgroup's 64 queries, but waits on memory, so the padding costs nothing

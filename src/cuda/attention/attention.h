@@ -7,6 +7,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
+#include <span>
+
 #include "cuda/layout.h"
 #include "cuda/step/table.h"
 #include "device/blocks.h"
@@ -22,6 +25,7 @@ struct Heads {
 
   constexpr int group() const { return count / kv_count; }
   constexpr int width() const { return count * dim; }
+  constexpr int projected_width() const { return (count + 2 * kv_count) * dim; }
   constexpr int padded_dim() const { return PaddedHeadDim(dim); }
 };
 
@@ -44,6 +48,9 @@ struct LayerCache {
 
 struct AttentionArguments {
   StepTable table;
+  // Tasks were planned for the furthest position that their one row may have. The rows tell.
+  bool positions_in_rows;
+  int first_key;
   Heads heads;
   LayerCache cache;
 
@@ -61,8 +68,10 @@ struct AttentionArguments {
   float scale;
   const std::byte* zeros;  // One slab of a page.
   unsigned* tickets;
+  // Weights that are brought into L2 while the small kernels that follow leave memory idle.
+  std::array<std::span<const std::byte>, 3> prefetches;
 
-  // A segment of a split row: each head's unnormalized output, and its peak and mass.
+  // A partial of a split row: each head's unnormalized output, and its peak and mass.
   float* partial_outputs;  // [partial][head][dim]
   float2* partial_totals;  // [partial][head]
   Bf16* outputs;           // [row][head][dim], padded with zeros to whole groups.

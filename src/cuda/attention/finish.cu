@@ -8,9 +8,9 @@ namespace {
 
 // Two adjacent outputs of a split row.
 __device__ uint32_t FoldSegments(const AttentionArguments& a, const RowInfo& info, int column) {
-  constexpr int kInFlight = 8;
+  constexpr int kInFlight = 9;
   const Heads& heads = a.heads;
-  const int segments = info.position / kSegmentTokens + 1;
+  const int segments = max(info.position / kSegmentTokens - info.first_segment, 0) + 1;
   SoftmaxTotal total;
   float2 folded = {0, 0};
   for (int first = 0; first < segments; first += kInFlight) {

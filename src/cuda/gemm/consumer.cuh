@@ -1,83 +1,15 @@
-// The warpgroups that multiply a block's tiles.
+// The warpgroups that multiply a block's tiles. Every Sum function requires that the stage at
+// `ring` is full, and leaves `ring` at the tile's last stage, which it does not release.
 #pragma once
 
 #include "cuda/gemm/epilogue.cuh"
-#include "cuda/gemm/problem.cuh"
+#include "cuda/gemm/product.cuh"
+#include "cuda/gemm/turned.cuh"
 
 namespace waybill::cuda::gemm {
 
-constexpr int kSteps = 4;  // wgmmas in a slab. Each takes 32 bytes of every row.
+constexpr int kWidestProduct = 128;
 
-// Starts one panel's product with one slab of tokens, both in shared memory.
-template <class V, int kCount>
-__device__ void StartFromShared(const std::byte* stage, int panel, float (&sums)[kCount],
-                                bool accumulate) {
-  constexpr bool kBf16 = V::kWeight == Element::kBf16;
-  using T = std::conditional_t<kBf16, cute::bfloat16_t, cute::float_e4m3_t>;
-  using Shape = cute::Shape<cute::_64, cute::Int<2 * kCount>, cute::Int<kBf16 ? 16 : 32>>;
-  using Mma = decltype(gmma::ss_op_selector<T, T, float, Shape>());
-  const uint64_t weights = Descriptor(stage + panel * PanelCodeBytes(V::kWeight));
-  const uint64_t tokens = Descriptor(stage + V::kTokens);
-#pragma unroll
-  for (int k = 0; k < kSteps; ++k) {
-    StartMma<Mma>(sums, accumulate || k > 0, weights + 2 * k, tokens + 2 * k);
-  }
-}
-
-struct Nibbles {
-  uint4 halves[2];
-};
-
-__device__ inline Nibbles LoadNibbles(const std::byte* stage, int panel) {
-  const auto* own = reinterpret_cast<const uint4*>(stage + panel * PanelCodeBytes(Element::kInt4)) +
-                    threadIdx.x % kWarpgroup;
-  return {own[0], own[kWarpgroup]};
-}
-
-// Expands a panel's nibbles as ToNibble() describes, and starts their product with the tokens.
-template <class V, int kCount>
-__device__ void StartFromNibbles(const std::byte* stage, const Nibbles& nibbles,
-                                 uint32_t (&codes)[4 * kSteps], float (&dots)[kCount]) {
-  using E4m3 = cute::float_e4m3_t;
-  using Shape = cute::Shape<cute::_64, cute::Int<2 * kCount>, cute::_32>;
-  using Mma = decltype(gmma::rs_op_selector<E4m3, E4m3, float, Shape>());
-#pragma unroll
-  for (int i = 0; i < 4 * kSteps; ++i) {
-    const uint32_t x = reinterpret_cast<const uint32_t*>(&nibbles)[i / 2] >> i % 2 * 4;
-    codes[i] = (x & 0x0f0f0f0f) + (x & 0x01010101) * 129;
-  }
-  Pin(codes);
-  const uint64_t tokens = Descriptor(stage + V::kTokens);
-  cute::warpgroup_arrive();
-#pragma unroll
-  for (int k = 0; k < kSteps; ++k) {
-    const uint32_t* a = codes + 4 * k;
-    StartMma<Mma>(dots, k > 0, a[0], a[1], a[2], a[3], tokens + 2 * k);
-  }
-}
-
-// Waits for one group's dots and adds them, scaled, to the sums.
-template <class V, int kCount>
-__device__ void Promote(const std::byte* stage, int panel, float (&dots)[kCount],
-                        float (&sums)[kCount]) {
-  const float2 weight_scales = reinterpret_cast<const float2*>(
-      stage + V::kWeightScales)[panel * kPanelRows / 2 + threadIdx.x % kWarpgroup / 4];
-  const auto* token_scales = reinterpret_cast<const float2*>(stage + V::kTokenScales) + Lane() % 4;
-  cute::warpgroup_wait<0>();
-  Pin(dots);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    float scale = i / 2 % 2 == 1 ? weight_scales.y : weight_scales.x;
-    if constexpr (V::kScalesGroups) {
-      const float2 both = token_scales[i / 4 * 4];
-      scale *= i % 2 == 1 ? both.y : both.x;
-    }
-    sums[i] = fmaf(dots[i], scale, sums[i]);
-  }
-}
-
-// Both require that the stage at `ring` is full. They leave `ring` at the tile's last stage, which
-// they do not release.
 template <class V, int kCount>
 __device__ void SumUnscaled(const Problem& p, int first_panel, Control& control, Ring& ring,
                             float (&sums)[V::kPanelsEach][kCount]) {
@@ -85,7 +17,11 @@ __device__ void SumUnscaled(const Problem& p, int first_panel, Control& control,
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < V::kPanelsEach; ++i) {
-      StartFromShared<V>(StageAt(p, ring.slot), first_panel + i, sums[i], accumulate);
+#pragma unroll
+      for (int k = 0; k < V::kSteps; ++k) {
+        StartStep<V>(p, {StageAt(p, ring.slot), first_panel + i}, {}, k, sums[i],
+                     accumulate || k > 0);
+      }
     }
     cute::warpgroup_commit_batch();
   };
@@ -95,8 +31,7 @@ __device__ void SumUnscaled(const Problem& p, int first_panel, Control& control,
 #pragma unroll 1
   for (int slab = 1; slab < p.slabs; ++slab) {
     const int previous = ring.slot;
-    ring = ring.Next(p.tiling.stages);
-    control.full[ring.slot].wait(ring.phase);
+    AwaitNextStage(p, control, ring);
     start(true);
     cute::warpgroup_wait<1>();
     control.Release(previous);
@@ -106,36 +41,81 @@ __device__ void SumUnscaled(const Problem& p, int first_panel, Control& control,
   for (auto& panel : sums) Pin(panel);
 }
 
+// A narrow product is all latency. Groups start from zero, so several can run at once.
+template <class V, int kGroups, int kCount>
+__device__ void AddGroups(const Problem& p, Control& control, Ring& ring, int& left,
+                          float (&sums)[kCount]) {
+  int slots[kGroups] = {};
+  Fragments<V> fragments[kGroups];
+  typename V::Dot dots[kGroups][kCount];
+  float2 weight_scales[kGroups];
+  const auto operands = [&](int i) { return Operands{StageAt(p, slots[i]), 0}; };
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) {
+    if (i > 0) AwaitNextStage(p, control, ring);
+    slots[i] = ring.slot;
+    Expand<V>(LoadStored<V>(StageAt(p, ring.slot), 0), fragments[i]);
+  }
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int k = 0; k < V::kSteps; ++k) {
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) StartStep<V>(p, operands(i), fragments[i], k, dots[i], k > 0);
+  }
+  cute::warpgroup_commit_batch();
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) weight_scales[i] = LoadWeightScales<V>(operands(i));
+  cute::warpgroup_wait<0>();
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) Promote<V>(operands(i), weight_scales[i], dots[i], sums);
+  left -= kGroups;
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) {
+    if (i + 1 < kGroups || left > 0) control.Release(slots[i]);
+  }
+  if (left > 0) AwaitNextStage(p, control, ring);
+}
+
 template <class V, int kCount>
+__device__ void SumShort(const Problem& p, Control& control, Ring& ring, float (&sums)[kCount]) {
+  // As many as the registers hold.
+  constexpr int kGroups =
+      (kCount <= 8 ? 4 : (kCount <= 16 ? 2 : 1)) / (V::kExpands ? V::kSteps / 2 : 1);
+#pragma unroll 1
+  for (int left = p.slabs; left > 0;) {
+    if constexpr (kGroups > 1) {
+      if (left >= kGroups && p.tiling.stages >= 2 * kGroups) {
+        AddGroups<V, kGroups>(p, control, ring, left, sums);
+        continue;
+      }
+    }
+    AddGroups<V, 1>(p, control, ring, left, sums);
+  }
+}
+
+// `beyond` is the sums of the tokens after the widest product's, if there are any.
+template <class V, int kCount, class... Beyond>
 __device__ void SumScaled(const Problem& p, int first_panel, Control& control, Ring& ring,
-                          float (&sums)[V::kPanelsEach][kCount]) {
-  constexpr bool kInt4 = V::kWeight == Element::kInt4;
-  float dots[kCount];
-  uint32_t codes[4 * kSteps];
-  Nibbles nibbles;
-  if constexpr (kInt4) nibbles = LoadNibbles(StageAt(p, ring.slot), first_panel);
+                          float (&sums)[V::kPanelsEach][kCount], Beyond&... beyond) {
+  Fragments<V> fragments;
+  Stored<V> stored = LoadStored<V>(StageAt(p, ring.slot), first_panel);
 #pragma unroll 1
   for (int left = p.slabs; left > 0; --left) {
     const int slot = ring.slot;
-    const std::byte* stage = StageAt(p, slot);
 #pragma unroll
     for (int i = 0; i < V::kPanelsEach; ++i) {
-      if constexpr (kInt4) {
-        StartFromNibbles<V>(stage, nibbles, codes, dots);
+      const auto fetch_next = [&] {
+        if (i + 1 == V::kPanelsEach && left > 1) AwaitNextStage(p, control, ring);
+        stored = LoadStored<V>(StageAt(p, ring.slot), first_panel + (i + 1) % V::kPanelsEach);
+      };
+      const Operands at = {StageAt(p, slot), first_panel + i};
+      Expand<V>(stored, fragments);
+      if constexpr (sizeof...(beyond) == 0) {
+        AddProduct<V>(p, at, fragments, sums[i], fetch_next);
       } else {
-        cute::warpgroup_arrive();
-        StartFromShared<V>(stage, first_panel + i, dots, false);
+        AddProduct<V>(p, at, fragments, sums[i], [] {});
+        AddProduct<V>(p, {at.stage, at.panel, kWidestProduct}, fragments, beyond..., fetch_next);
       }
-      cute::warpgroup_commit_batch();
-      // The next operands are fetched while the tensor cores work.
-      if (i + 1 == V::kPanelsEach && left > 1) {
-        ring = ring.Next(p.tiling.stages);
-        control.full[ring.slot].wait(ring.phase);
-      }
-      if constexpr (kInt4) {
-        nibbles = LoadNibbles(StageAt(p, ring.slot), first_panel + (i + 1) % V::kPanelsEach);
-      }
-      Promote<V>(stage, first_panel + i, dots, sums[i]);
     }
     if (left > 1) control.Release(slot);
   }
@@ -145,22 +125,26 @@ template <class V, int kWidth>
 __device__ void MultiplyTile(const Problem& p, int warpgroup, Control& control, Ring& ring,
                              const Tile& tile) {
   const int first_panel = warpgroup * V::kPanelsEach;
-  float sums[V::kPanelsEach][kWidth / 2] = {};
+  const auto write = [&](int panel, int first_token, const auto& sums) {
+    WritePanel<V>(p,
+                  {warpgroup, tile.first_panel + first_panel + panel, tile.first_row + first_token,
+                   tile.tokens - first_token},
+                  StageAt(p, ring.slot) + first_token * sizeof(float), sums);
+  };
+  float sums[V::kPanelsEach][std::min(kWidth, +kWidestProduct) / 2] = {};
   if constexpr (V::kWeight == Element::kBf16) {
     SumUnscaled<V>(p, first_panel, control, ring, sums);
-  } else {
+  } else if constexpr (V::kTile == TileKind::kShort) {
+    SumShort<V>(p, control, ring, sums[0]);
+  } else if constexpr (kWidth <= kWidestProduct) {
     SumScaled<V>(p, first_panel, control, ring, sums);
+  } else {
+    float beyond[(kWidth - kWidestProduct) / 2] = {};
+    SumScaled<V>(p, first_panel, control, ring, sums, beyond);
+    write(0, kWidestProduct, beyond);
   }
 #pragma unroll
-  for (int i = 0; i < V::kPanelsEach; ++i) {
-    const PanelTarget target = {warpgroup, tile.first_panel + first_panel + i, tile.first_row,
-                                tile.tokens};
-    if (V::kWeight == Element::kBf16 && p.gemm.output.logits != nullptr) {
-      WriteLogits(p, target, sums[i]);
-    } else {
-      WriteRows<V>(p, target, StageAt(p, ring.slot), sums[i]);
-    }
-  }
+  for (int i = 0; i < V::kPanelsEach; ++i) write(i, 0, sums[i]);
 }
 
 // Every tile takes the narrowest instruction that holds it, so hot and cold experts share a launch.
@@ -180,7 +164,15 @@ __device__ void Consume(const Problem& p, int warpgroup, Control& control) {
     control.full[ring.slot].wait(ring.phase);
     const Tile tile = control.tasks[ring.slot];
     if (tile.tokens == 0) return;
-    MultiplyNarrowest<V, 8, 16, 32, 64, 96, 128>(p, warpgroup, control, ring, tile);
+    if constexpr (V::kTile == TileKind::kTurned) {
+      MultiplyTurned<V>(p, warpgroup, control, ring, tile);
+    } else if constexpr (V::kTile == TileKind::kMedium) {
+      MultiplyNarrowest<V, 64, 128, 160, 192, 224, 256>(p, warpgroup, control, ring, tile);
+    } else if constexpr (V::kTile == TileKind::kTall && V::kActivation == Element::kInt8) {
+      MultiplyNarrowest<V, 16, 32, 64, 128>(p, warpgroup, control, ring, tile);
+    } else {
+      MultiplyNarrowest<V, 8, 16, 32, 64, 96, 128>(p, warpgroup, control, ring, tile);
+    }
     control.Release(ring.slot);
   }
 }

@@ -11,9 +11,6 @@ struct PanelTarget {
   int warpgroup, panel, first_row, tokens;
 };
 
-// The first of this thread's two rows in a panel. The other is 8 later.
-__device__ inline int OwnRow() { return threadIdx.x % kWarpgroup / kWarp * 16 + Lane() / 4; }
-
 __device__ inline void SyncWarpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
 }
@@ -64,11 +61,10 @@ __device__ inline void WriteStaged(const Problem& p, const PanelTarget& target, 
   }
 }
 
-// `stage` is the tile's last.
 template <class V, int kCount>
 __device__ void WriteRows(const Problem& p, const PanelTarget& target, const std::byte* stage,
                           const float (&sums)[kCount]) {
-  constexpr float kUnit = V::kWeight == Element::kInt4 ? kNibbleScale : 1;
+  constexpr float kUnit = CodeUnit(V::scheme());
   constexpr int kTokens = 2 * kCount;
   const float bias[2] = {BiasOf(p.gemm, target.panel, OwnRow()),
                          BiasOf(p.gemm, target.panel, OwnRow() + 8)};
@@ -102,8 +98,8 @@ __device__ void WriteRows(const Problem& p, const PanelTarget& target, const std
 }
 
 // Eight lanes write one whole sector, so fp32 needs no transpose.
-template <int kCount>
-__device__ void WriteLogits(const Problem& p, const PanelTarget& target,
+template <class V, int kCount>
+__device__ void WriteLogits(const Problem& p, const PanelTarget& target, const std::byte* stage,
                             const float (&sums)[kCount]) {
   const int stride = p.panels * kPanelRows;
   const int first_token = Lane() % 4 * 2;
@@ -111,12 +107,25 @@ __device__ void WriteLogits(const Problem& p, const PanelTarget& target,
                target.panel * kPanelRows + OwnRow();
 #pragma unroll
   for (int n = 0; n < kCount / 2; ++n) {
-    if (first_token + n / 2 * 8 + n % 2 < target.tokens) {
-      out[0] = sums[n / 2 * 4 + n % 2] * p.gemm.output.logit_scale;
-      out[8] = sums[n / 2 * 4 + n % 2 + 2] * p.gemm.output.logit_scale;
+    const int token = first_token + n / 2 * 8 + n % 2;
+    if (token < target.tokens) {
+      float scale = p.gemm.output.logit_scale;
+      if (V::kScalesRows) scale *= reinterpret_cast<const float*>(stage + V::kTokenScales)[token];
+      out[0] = sums[n / 2 * 4 + n % 2] * scale;
+      out[8] = sums[n / 2 * 4 + n % 2 + 2] * scale;
     }
     out += (n % 2 == 1 ? 7 : 1) * stride;  // Stepping a pointer keeps the offsets out of registers.
   }
+}
+
+// `stage` is the tile's last, moved on by a float for each of its tokens before the target's.
+template <class V, int kCount>
+__device__ void WritePanel(const Problem& p, const PanelTarget& target, const std::byte* stage,
+                           const float (&sums)[kCount]) {
+  if constexpr (V::kWeight != Element::kInt4) {
+    if (p.gemm.output.logits != nullptr) return WriteLogits<V>(p, target, stage, sums);
+  }
+  WriteRows<V>(p, target, stage, sums);
 }
 
 }  // namespace waybill::cuda::gemm

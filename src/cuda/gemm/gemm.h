@@ -1,7 +1,7 @@
 // The one GEMM: a grouped one, of which a linear layer is the case of one matrix.
 //
 // Each output is one chain. In bf16 that is wgmma after wgmma over all inputs; otherwise, for each
-// group in turn, four wgmma steps from zero and one fp32 FMA with the group's scale. The batch
+// group in turn, wgmma steps from zero and one fp32 FMA with the group's scale. The batch
 // decides only which SM runs a chain and in which column of how wide an instruction, and neither
 // changes a bit.
 #pragma once
@@ -16,11 +16,11 @@ namespace waybill::cuda {
 // Which rows of the input belong to which matrix.
 struct RowGroups {
   const int* counts = nullptr;  // [matrix], on the device.
-  int stride =
-      0;  // From one matrix's first row to the next's; 0 if each follows the last, aligned.
-  // Bounds that the host knows, for choosing tiles.
+  // From one matrix's first row to the next's; 0 if each follows the last, aligned.
+  int stride = 0;
+  // What the host knows, for choosing tiles. Both are positive.
   int most_each = 0;
-  int most_total = 0;
+  int expected_total = 0;
 };
 
 // Rows are numbered as in the input. A gated matrix writes SwiGLU's output, of half its width.
@@ -28,7 +28,7 @@ struct GemmOutput {
   Bf16* values = nullptr;
   const float* bias = nullptr;
   const float* row_weights = nullptr;  // Multiply each row before it is rounded.
-  float* logits = nullptr;             // In place of all the above, for bf16 weights: in fp32.
+  float* logits = nullptr;             // In place of all the above, in fp32. Not for int4.
   float logit_scale = 1;
 };
 

@@ -7,10 +7,9 @@
 namespace waybill::cuda {
 namespace gemm {
 
-template <Element kWeight, Span kSpan>
+template <class V>
 __global__ __launch_bounds__(kWarpgroup + kWarp,
-                             4) void ShortGemm(const __grid_constant__ Problem p) {
-  using V = Variant<kWeight, kSpan, kShortTile.warpgroups, kShortTile.panels_each>;
+                             4) void SmallGemm(const __grid_constant__ Problem p) {
   Control& control = Control::Make(4);
   if (WarpIndex() == 4) {
     Produce<V>(p, control);
@@ -20,9 +19,8 @@ __global__ __launch_bounds__(kWarpgroup + kWarp,
 }
 
 // The producer's warpgroup exists to give its registers to the other two.
-template <Element kWeight, Span kSpan>
-__global__ __launch_bounds__(3 * kWarpgroup, 1) void TallGemm(const __grid_constant__ Problem p) {
-  using V = Variant<kWeight, kSpan, kTallTile.warpgroups, kTallTile.panels_each>;
+template <class V>
+__global__ __launch_bounds__(3 * kWarpgroup, 1) void LargeGemm(const __grid_constant__ Problem p) {
   Control& control = Control::Make(8);
   const int warp = WarpIndex();
   if (warp >= 8) {
@@ -34,25 +32,38 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void TallGemm(const __grid_const
   }
 }
 
-template <Element kWeight, Span kSpan>
-void LaunchVariant(const Problem& p, cudaStream_t stream) {
-  const bool tall = p.tiling.tile == kTallTile;
-  Launch(tall ? TallGemm<kWeight, kSpan> : ShortGemm<kWeight, kSpan>,
-         {dim3(p.tiling.blocks), dim3(tall ? 3 * kWarpgroup : kWarpgroup + kWarp),
-          static_cast<size_t>(p.tiling.shared_bytes)},
-         stream, p);
+template <class V>
+void LaunchIfChosen(const Problem& p, cudaStream_t stream) {
+  if (p.tiling.tile != V::kTile) return;
+  const dim3 grid(p.tiling.blocks);
+  const auto shared_bytes = static_cast<size_t>(p.tiling.shared_bytes);
+  if constexpr (V::kTile == TileKind::kShort) {
+    Launch(SmallGemm<V>, {grid, dim3(kWarpgroup + kWarp), shared_bytes}, stream, p);
+  } else if constexpr (V::kExists) {
+    Launch(LargeGemm<V>, {grid, dim3(3 * kWarpgroup), shared_bytes}, stream, p);
+  }
+}
+
+template <Element kWeight, Element kActivation, Span kSpan>
+void LaunchTiles(const Problem& p, cudaStream_t stream) {
+  LaunchIfChosen<Variant<kWeight, kActivation, kSpan, TileKind::kShort>>(p, stream);
+  LaunchIfChosen<Variant<kWeight, kActivation, kSpan, TileKind::kMedium>>(p, stream);
+  LaunchIfChosen<Variant<kWeight, kActivation, kSpan, TileKind::kTall>>(p, stream);
+  LaunchIfChosen<Variant<kWeight, kActivation, kSpan, TileKind::kTurned>>(p, stream);
 }
 
 }  // namespace gemm
 
-template <Element kWeight>
+template <Element kWeight, Element kActivation>
 void LaunchGemm(const Gemm& gemm, const Tiling& tiling, cudaStream_t stream) {
   const MatrixShape& shape = gemm.weights.shape;
   const gemm::Problem p = {gemm, tiling, PackedRows(shape) / kPanelRows, PackedSlabs(shape)};
-  if constexpr (kWeight != Element::kBf16) {
-    if (gemm.input.scales_whole_rows()) return gemm::LaunchVariant<kWeight, Span::kRow>(p, stream);
+  if constexpr (kActivation != Element::kBf16) {
+    if (gemm.input.scales_whole_rows()) {
+      return gemm::LaunchTiles<kWeight, kActivation, Span::kRow>(p, stream);
+    }
   }
-  gemm::LaunchVariant<kWeight, Span::kGroup>(p, stream);
+  gemm::LaunchTiles<kWeight, kActivation, Span::kGroup>(p, stream);
 }
 
 }  // namespace waybill::cuda

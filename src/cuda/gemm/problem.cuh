@@ -7,20 +7,29 @@
 namespace waybill::cuda::gemm {
 
 // The compile-time half of a GEMM.
-template <Element kWeightType, Span kTokenSpan, int kWarpgroupCount, int kPanelCount>
+template <Element kWeightType, Element kActivationType, Span kTokenSpan, TileKind kTileKind>
 struct Variant {
   static constexpr Element kWeight = kWeightType;
-  static constexpr bool kScalesGroups = kWeight != Element::kBf16 && kTokenSpan == Span::kGroup;
-  static constexpr bool kScalesRows = kWeight != Element::kBf16 && kTokenSpan == Span::kRow;
-  static constexpr int kWarpgroups = kWarpgroupCount;
-  static constexpr int kPanelsEach = kPanelCount;
-  static constexpr int kPanels = kWarpgroups * kPanelsEach;
-  static constexpr int kMaxTokens = MaxTileTokens({kWarpgroups, kPanelsEach}, kWeight);
-  static constexpr int kWeightScales =
-      LayOutStage({kWarpgroups, kPanelsEach}, kWeight).weight_scales;
-  static constexpr int kTokenScales = LayOutStage({kWarpgroups, kPanelsEach}, kWeight).token_scales;
-  static constexpr int kRowWeights = LayOutStage({kWarpgroups, kPanelsEach}, kWeight).row_weights;
-  static constexpr int kTokens = LayOutStage({kWarpgroups, kPanelsEach}, kWeight).tokens;
+  static constexpr Element kActivation = kActivationType;
+  static constexpr TileKind kTile = kTileKind;
+  static constexpr Scheme scheme() {
+    return {.weight = kWeight, .activation = kActivation, .activation_span = kTokenSpan};
+  }
+  static constexpr bool kExists = HasTile(kTile, scheme());
+  static constexpr bool kExpands = ExpandsWeights(scheme());
+  static constexpr bool kScalesGroups = kActivation != Element::kBf16 && kTokenSpan == Span::kGroup;
+  static constexpr bool kScalesRows = kActivation != Element::kBf16 && kTokenSpan == Span::kRow;
+  static constexpr int kTokenSlabs = TokenSlabs(scheme());
+  static constexpr int kSteps = 4 * kTokenSlabs;  // wgmmas in a stage.
+  static constexpr int kWarpgroups = TileWarpgroups(kTile);
+  static constexpr int kPanels = TilePanels(kTile);
+  static constexpr int kPanelsEach = kPanels / kWarpgroups;
+  static constexpr int kMaxTokens = MaxTileTokens(kTile, scheme());
+  static constexpr int kWeightScales = LayOutStage(kTile, scheme()).weight_scales;
+  static constexpr int kTokenScales = LayOutStage(kTile, scheme()).token_scales;
+  static constexpr int kRowWeights = LayOutStage(kTile, scheme()).row_weights;
+  static constexpr int kTokens = LayOutStage(kTile, scheme()).tokens;
+  using Dot = std::conditional_t<kActivation == Element::kInt8, uint32_t, float>;
 };
 
 struct Problem {
@@ -44,5 +53,13 @@ __device__ inline std::byte* StageAt(const Problem& p, int slot) {
 __device__ inline std::byte* StagingOf(const Problem& p, int warpgroup) {
   return StageAt(p, p.tiling.stages) + warpgroup * p.tiling.staging_bytes;
 }
+
+__device__ inline void AwaitNextStage(const Problem& p, Control& control, Ring& ring) {
+  ring = ring.Next(p.tiling.stages);
+  control.full[ring.slot].wait(ring.phase);
+}
+
+// The first of this thread's two rows of a wgmma's 64. The other is 8 later.
+__device__ inline int OwnRow() { return threadIdx.x % kWarpgroup / kWarp * 16 + Lane() / 4; }
 
 }  // namespace waybill::cuda::gemm

@@ -94,14 +94,18 @@ __device__ void FetchTokens(const Problem& p, const Tile& tile, int slab, int sl
   const RowBuffer& input = p.gemm.input;
   const int rows = RoundUp(tile.tokens, kRowAlignment);
   const int float_bytes = rows * static_cast<int>(sizeof(float));
-  const size_t row = Product(slab, input.capacity) + tile.first_row;
+  const size_t row = Product(slab * V::kTokenSlabs, input.capacity) + tile.first_row;
   const bool last = slab + 1 == p.slabs;
   const bool scaled = V::kScalesGroups || (V::kScalesRows && last);
   const bool weighted = last && p.gemm.output.row_weights != nullptr;
   std::byte* stage = StageAt(p, slot);
   auto* full = &control.full[slot];
-  full->arrive_and_expect_tx(rows * kSlabBytes + (scaled + weighted) * float_bytes);
-  BulkCopy(stage + V::kTokens, input.values + row * kSlabBytes, rows * kSlabBytes, full);
+  full->arrive_and_expect_tx(V::kTokenSlabs * rows * kSlabBytes +
+                             (scaled + weighted) * float_bytes);
+  for (int i = 0; i < V::kTokenSlabs; ++i) {
+    BulkCopy(stage + V::kTokens + i * p.tiling.tokens * kSlabBytes,
+             input.values + (row + i * input.capacity) * kSlabBytes, rows * kSlabBytes, full);
+  }
   if (scaled) {
     BulkCopy(stage + V::kTokenScales, input.scales + (V::kScalesGroups ? row : tile.first_row),
              float_bytes, full);

@@ -7,26 +7,33 @@ namespace waybill::cuda {
 namespace {
 
 constexpr int kKiB = 1024;
-constexpr int kTallBlockBytes = 226 * kKiB;
+constexpr int kWholeMultiprocessor = 226 * kKiB;
 
-int CountTiles(const Gemm& gemm, TileShape tile, int tokens) {
-  const MatrixShape& shape = gemm.weights.shape;
-  const int busy_matrices = std::min(shape.count, gemm.groups.most_total);
-  const int shares = std::max(busy_matrices, CeilDiv(gemm.groups.most_total, tokens));
-  return shares * (PackedRows(shape) / kPanelRows / tile.panels());
+int BusyMatrices(const Gemm& gemm) {
+  return std::min(gemm.weights.shape.count, gemm.groups.expected_total);
 }
 
-int TileTokens(const Gemm& gemm, TileShape tile) {
-  const int needed = static_cast<int>(std::bit_ceil<unsigned>(gemm.groups.most_each));
-  return std::clamp(needed, 8, MaxTileTokens(tile, gemm.weights.shape.scheme.weight));
+int MeanRows(const Gemm& gemm) { return CeilDiv(gemm.groups.expected_total, BusyMatrices(gemm)); }
+
+int CountTiles(const Gemm& gemm, TileKind tile, int tokens) {
+  const int shares = std::max(BusyMatrices(gemm), CeilDiv(gemm.groups.expected_total, tokens));
+  return shares * (PackedRows(gemm.weights.shape) / kPanelRows / TilePanels(tile));
 }
 
-Tiling Fill(const Gemm& gemm, TileShape tile, int tokens, int blocks, int budget) {
+// Room for more tokens than most experts get would cost stages.
+int TileTokens(const Gemm& gemm, TileKind tile) {
+  const int likely = std::min(gemm.groups.most_each, 4 * MeanRows(gemm));
+  return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(likely)), 8,
+                    MaxTileTokens(tile, gemm.weights.shape.scheme));
+}
+
+Tiling Fill(const Gemm& gemm, TileKind tile, int tokens, int blocks, int budget) {
   const MatrixShape& shape = gemm.weights.shape;
-  const int stage_bytes = LayOutStage(tile, shape.scheme.weight).tokens + tokens * kSlabBytes;
+  const int stage_bytes =
+      LayOutStage(tile, shape.scheme).tokens + TokenSlabs(shape.scheme) * tokens * kSlabBytes;
   const int staging_bytes = std::min(tokens, kStagedTokens) * kSlabBytes;
   const int fixed_bytes =
-      tile.warpgroups * staging_bytes + shape.count * static_cast<int>(sizeof(MatrixIndex));
+      TileWarpgroups(tile) * staging_bytes + shape.count * static_cast<int>(sizeof(MatrixIndex));
   const int stages = std::clamp((budget - fixed_bytes) / stage_bytes, 3, kMaxGemmStages);
   return {.tile = tile,
           .tokens = tokens,
@@ -37,32 +44,66 @@ Tiling Fill(const Gemm& gemm, TileShape tile, int tokens, int blocks, int budget
           .shared_bytes = stages * stage_bytes + fixed_bytes};
 }
 
+// Each half of every panel must have one scale.
+bool CanTurn(const Gemm& gemm) {
+  const MatrixShape& shape = gemm.weights.shape;
+  return HasTile(TileKind::kTurned, shape.scheme) && shape.scheme.weight_span == Span::kBlock &&
+         PackedRow(shape, 1, 0) % kGatedRows == 0 && PackedRow(shape, 2, 0) % kGatedRows == 0 &&
+         gemm.output.bias == nullptr && gemm.output.logits == nullptr;
+}
+
+TileKind KindForManyTiles(const Gemm& gemm) {
+  const Scheme& scheme = gemm.weights.shape.scheme;
+  if (MeanRows(gemm) >= 128 && CanTurn(gemm)) return TileKind::kTurned;
+  const bool expands = ExpandsWeights(scheme) && HasTile(TileKind::kMedium, scheme);
+  return expands && MeanRows(gemm) > 128 ? TileKind::kMedium : TileKind::kTall;
+}
+
+Tiling ShortTiling(const Gemm& gemm, int multiprocessors) {
+  constexpr TileKind kShort = TileKind::kShort;
+  const bool grouped = gemm.weights.shape.count > 1;
+  int tokens = TileTokens(gemm, kShort);
+  while (!grouped && tokens > 16 && CountTiles(gemm, kShort, tokens / 2) <= multiprocessors) {
+    tokens /= 2;
+  }
+  const int tiles = CountTiles(gemm, kShort, tokens);
+  const int blocks_each = std::min(CeilDiv(tiles, multiprocessors), 3);
+  // Shared and routed experts must fit side by side.
+  const int budget = grouped ? 44 : (blocks_each < 3 ? 100 : 73);
+  return Fill(gemm, kShort, tokens, std::min(tiles, blocks_each * multiprocessors), budget * kKiB);
+}
+
 }  // namespace
 
 Tiling ChooseTiling(const Gemm& gemm, int multiprocessors) {
-  const int tall_tokens = TileTokens(gemm, kTallTile);
-  const int tall_tiles = CountTiles(gemm, kTallTile, tall_tokens);
-  const bool grouped = gemm.weights.shape.count > 1;
-  if (tall_tiles * 100 >= multiprocessors * (grouped ? 300 : 60)) {
-    return Fill(gemm, kTallTile, tall_tokens, multiprocessors, kTallBlockBytes);
+  const MatrixShape& shape = gemm.weights.shape;
+  const int tall_tiles = CountTiles(gemm, TileKind::kTall, TileTokens(gemm, TileKind::kTall));
+  if (shape.count > 1 ? MeanRows(gemm) > 6 : tall_tiles * 100 >= multiprocessors * 60) {
+    const TileKind tile = KindForManyTiles(gemm);
+    return Fill(gemm, tile, TileTokens(gemm, tile), multiprocessors, kWholeMultiprocessor);
   }
-  int tokens = TileTokens(gemm, kShortTile);
-  while (!grouped && tokens > 16 && CountTiles(gemm, kShortTile, tokens / 2) <= multiprocessors) {
-    tokens /= 2;
+  const Tiling short_tiling = ShortTiling(gemm, multiprocessors);
+  // With more than a block to an SM, short tiles wait on L2.
+  if (shape.count == 1 && MeanRows(gemm) >= 128 && short_tiling.blocks > multiprocessors &&
+      HasTile(TileKind::kMedium, shape.scheme)) {
+    return Fill(gemm, TileKind::kMedium, kStagedTokens, multiprocessors, kWholeMultiprocessor);
   }
-  const int tiles = CountTiles(gemm, kShortTile, tokens);
-  const int blocks_each = std::min(CeilDiv(tiles, multiprocessors), 3);
-  const int budget = grouped ? 44 : (blocks_each == 1 ? 100 : (blocks_each == 2 ? 100 : 73));
-  return Fill(gemm, kShortTile, tokens, std::min(tiles, blocks_each * multiprocessors),
-              budget * kKiB);
+  return short_tiling;
 }
 
 void Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream) {
-  const Tiling tiling = ChooseTiling(gemm, multiprocessors);
-  const Element weight = gemm.weights.shape.scheme.weight;
-  if (weight == Element::kBf16) return LaunchGemm<Element::kBf16>(gemm, tiling, stream);
-  if (weight == Element::kE4m3) return LaunchGemm<Element::kE4m3>(gemm, tiling, stream);
-  LaunchGemm<Element::kInt4>(gemm, tiling, stream);
+  using enum Element;
+  const Scheme& scheme = gemm.weights.shape.scheme;
+  const bool int4 = scheme.weight == kInt4;
+  auto* launch = LaunchGemm<kBf16, kBf16>;
+  if (scheme.activation == kE4m3) {
+    launch = int4 ? LaunchGemm<kInt4, kE4m3> : LaunchGemm<kE4m3, kE4m3>;
+  } else if (scheme.activation == kInt8) {
+    launch = int4 ? LaunchGemm<kInt4, kInt8> : LaunchGemm<kInt8, kInt8>;
+  } else if (scheme.weight != kBf16) {
+    launch = int4 ? LaunchGemm<kInt4, kBf16> : LaunchGemm<kInt8, kBf16>;
+  }
+  launch(gemm, ChooseTiling(gemm, multiprocessors), stream);
 }
 
 }  // namespace waybill::cuda

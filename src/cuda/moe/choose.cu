@@ -1,5 +1,5 @@
 #include "cuda/launch.cuh"
-#include "cuda/moe/routing.h"
+#include "cuda/moe/record.cuh"
 #include "cuda/moe/select.cuh"
 #include "cuda/rows/residual.cuh"
 #include "quant/combine_tree.h"
@@ -9,10 +9,11 @@ namespace {
 
 // Adds the groups' products in rising order.
 __device__ float SumPartialLogits(const RouteArguments& a, int row, int expert) {
-  constexpr int kInFlight = 16;
+  constexpr int kInFlight = 20;
   const int groups = GroupsOf(a.residual.hidden);
   const float* partial = a.partial_logits + Product(row, groups, a.padded_experts()) + expert;
   float sum = 0;
+#pragma unroll 1
   for (int first = 0; first < groups; first += kInFlight) {
     float terms[kInFlight];
 #pragma unroll
@@ -28,11 +29,22 @@ __device__ float SumPartialLogits(const RouteArguments& a, int row, int expert) 
 // Records one choice, and returns the token's place among that expert's rows.
 __device__ int Enter(const RouteArguments& a, int row, int index, Choice choice) {
   const ExpertRows& rows = a.expert_rows;
-  const int place = choice.expert * rows.stride + atomicAdd(rows.counts + choice.expert, 1);
   a.routes[Product(row, a.route_stride) + index] = choice.expert;
+  if (rows.stride == 0) {
+    const Record record(a.records, row);
+    record.experts()[index] = choice.expert;
+    record.weights()[index] = choice.weight;
+    if (index == 0) record.source() = a.rank;
+    if (rows.counts == nullptr) return kNoPlace;
+  }
+  int place = choice.expert * (rows.stride > 0 ? rows.stride : 1 << kRowBits);
+  if (gridDim.x == 1) {
+    rows.counts[choice.expert] = 1;  // Spares a lone token the round trip.
+  } else {
+    place += atomicAdd(rows.counts + choice.expert, 1);
+  }
   rows.places[row * a.top_k + index] = place;
-  (rows.stride > 0 ? rows.row_weights[place] : rows.unplaced_weights[row * a.top_k + index]) =
-      choice.weight;
+  if (rows.stride > 0) rows.row_weights[place] = choice.weight;
   return place;
 }
 
@@ -47,34 +59,45 @@ __global__ __launch_bounds__(kMaxRowThreads) void ChooseKernel(
                                     reinterpret_cast<uint32_t*>(memory + 2 * experts),
                                     reinterpret_cast<uint32_t*>(memory + 3 * experts)};
   const Residual& residual = a.residual;
+  const ExpertRows& rows = a.expert_rows;
   const int row = blockIdx.x;
-  if (row >= a.table.counts->rows) return AwaitPrevious();
+  if (row >= a.table.counts->rows) {
+    AwaitPrevious();
+    if (rows.counts != nullptr && threadIdx.x < a.top_k) {
+      rows.places[row * a.top_k + threadIdx.x] = kNoPlace;
+    }
+    return;
+  }
   const Piece weights = LoadNormWeights(a.norm, residual.hidden);
   for (int e = threadIdx.x; e < experts; e += blockDim.x) {
     bias[e] = a.router.bias.data != nullptr ? a.router.bias.data[e] : 0;
   }
+  // Only the scores are the last kernel's, so the row is ready when they are.
+  Piece x = LoadResidual(residual, row);
+  AddScaled(x, residual.scale, Widen(LoadPending(residual, row)));
+  Piece normalized = x;
+  const float factor = RmsNorm(normalized, weights, residual);
+  const bool has_shared = a.shared_input.values != nullptr;
+  const PackedPiece shared =
+      has_shared ? QuantizeHeldRow(normalized, a.shared_input) : PackedPiece{};
+  const PackedPiece routed = QuantizeHeldRow(normalized, rows.input);
   AwaitPrevious();
 
-  Piece x = LoadResidual(residual, row);
-  const PackedPiece pending = LoadPending(residual, row);
-  for (int e = threadIdx.x; e < experts; e += blockDim.x)
-    scratch.scores[e] = SumPartialLogits(a, row, e);
-  AddScaled(x, residual.scale, Widen(pending));
   StoreResidual(x, residual.values, residual.hidden, row);
-  const float factor = RmsNorm(x, weights, residual);
+  if (has_shared) Store(shared, a.shared_input, row, threadIdx.x);
+  if (rows.stride == 0) Record(a.records, row).Store(routed, rows.input, threadIdx.x);
+  for (int e = threadIdx.x; e < experts; e += blockDim.x) {
+    scratch.scores[e] = SumPartialLogits(a, row, e) * factor;
+  }
+  __syncthreads();
   if (WarpIndex() == 0) {
-    for (int e = Lane(); e < experts; e += kWarp) scratch.scores[e] *= factor;
     const Choice choice = SelectExperts(a.router, experts, a.top_k, bias, scratch);
     if (Lane() < a.top_k) places[Lane()] = Enter(a, row, Lane(), choice);
   }
-  if (a.shared_input.values != nullptr) {
-    Store(QuantizeHeldRow(x, a.shared_input), a.shared_input, row, threadIdx.x);
-  }
-  const ExpertRows& rows = a.expert_rows;
-  const PackedPiece packed = QuantizeHeldRow(x, rows.input);
-  if (rows.stride == 0) return Store(packed, rows.unplaced, row, threadIdx.x);
+  if (rows.stride == 0) return;
   __syncthreads();
-  for (int i = 0; i < a.top_k; ++i) Store(packed, rows.input, places[i], threadIdx.x);
+#pragma unroll 1
+  for (int i = 0; i < a.top_k; ++i) Store(routed, rows.input, places[i], threadIdx.x);
 }
 
 }  // namespace

@@ -1,54 +1,43 @@
 #include "cuda/launch.cuh"
-#include "cuda/moe/routing.h"
-#include "cuda/warp.cuh"
+#include "cuda/moe/record.cuh"
+#include "quant/combine_tree.h"
 
 namespace waybill::cuda {
 namespace {
 
-// A block for each row, and a warp for each of its choices.
-__global__ void PlaceKernel(const __grid_constant__ RouteArguments a) {
+// A block for each record. Its warps share out the choices, and then all copy the row.
+__global__ __launch_bounds__(kMaxRowThreads) void PlaceKernel(
+    const __grid_constant__ Records records, const __grid_constant__ ExpertRows rows) {
+  __shared__ int places[kMaxTopK];
   AwaitPrevious();
-  const int row = blockIdx.x;
-  if (row >= a.table.counts->rows) return;
-  const ExpertRows& rows = a.expert_rows;
-  const int choice = row * a.top_k + WarpIndex();
-  const int expert = a.routes[Product(row, a.route_stride) + WarpIndex()];
-  int place = Lane() == 0 ? rows.places[choice] : 0;
-  for (int e = Lane(); e < expert; e += kWarp) place += RoundUp(rows.counts[e], kRowAlignment);
-  place = __reduce_add_sync(kAllLanes, place);
-  if (Lane() == 0) {
-    rows.places[choice] = place;
-    rows.row_weights[place] = rows.unplaced_weights[choice];
-  }
-
-  const RowBuffer& from = rows.unplaced;
-  const RowBuffer& to = rows.input;
-  const int bytes = to.groups * SlabsPerGroup(to.scheme.activation) * kSlabBytes;
-  constexpr int kInFlight = 4;
-  for (int first = Lane() * 16; first < bytes; first += kInFlight * kWarp * 16) {
-    uint4 chunks[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int byte = first + i * kWarp * 16;
-      if (byte < bytes) chunks[i] = *reinterpret_cast<const uint4*>(from.At(row, byte));
+  int* own = rows.places + blockIdx.x * records.top_k;
+  const int unsettled = Lane() < records.top_k ? own[Lane()] : kNoPlace;
+  if (__syncthreads_and(unsettled == kNoPlace)) return;
+  const Record record(records, blockIdx.x);
+  const PackedPiece packed = record.Load(rows.input, threadIdx.x);
+  for (int choice = WarpIndex(); choice < records.top_k; choice += blockDim.x / kWarp) {
+    int place = __shfl_sync(kAllLanes, unsettled, choice);
+    if (place != kNoPlace) {
+      int before = 0;
+      for (int m = Lane(); m < place >> kRowBits; m += kWarp) {
+        before += RoundUp(rows.counts[m], kRowAlignment);
+      }
+      place = __reduce_add_sync(kAllLanes, before) + place % (1 << kRowBits);
+      if (Lane() == 0) rows.row_weights[place] = record.weights()[choice];
     }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int byte = first + i * kWarp * 16;
-      if (byte < bytes) *reinterpret_cast<uint4*>(to.At(place, byte)) = chunks[i];
-    }
+    if (Lane() == 0) own[choice] = places[choice] = place;
   }
-  if (to.scheme.activation == Element::kBf16) return;
-  for (int group = Lane(); group < (to.scales_whole_rows() ? 1 : to.groups); group += kWarp) {
-    to.scales[Product(group, to.capacity) + place] =
-        from.scales[Product(group, from.capacity) + row];
+  __syncthreads();
+  for (int choice = 0; choice < records.top_k; ++choice) {
+    if (places[choice] != kNoPlace) Store(packed, rows.input, places[choice], threadIdx.x);
   }
 }
 
 }  // namespace
 
-void PlaceRows(const RouteArguments& arguments, int rows, cudaStream_t stream) {
-  Launch(PlaceKernel, {dim3(rows), dim3(arguments.top_k * kWarp)}, stream, arguments);
+void PlaceRows(const Records& records, int count, const ExpertRows& rows, cudaStream_t stream) {
+  Launch(PlaceKernel, {dim3(count), dim3(ThreadsForRow(rows.input.groups * kGroupSize))}, stream,
+         records, rows);
 }
 
 }  // namespace waybill::cuda

@@ -8,19 +8,40 @@
 
 namespace waybill::cuda {
 
+// Items in runs of `slots`, whose starts are `stride` bytes apart.
+struct Runs {
+  std::byte* first = nullptr;
+  size_t stride = 0;
+  int slots = 1;
+  int item_bytes = 0;
+
+  constexpr std::byte* At(int item) const {
+    return first + item / slots * stride + Product(item % slots, item_bytes);
+  }
+};
+
+// Tokens that have their experts, but no place among those experts' rows yet.
+struct Records {
+  Runs runs;
+  RecordLayout layout;
+  int top_k = 0;
+};
+
+constexpr int kNoPlace = -1;
+
+// Until all tokens are counted, a place is a matrix and a row among that matrix's.
+constexpr int kRowBits = 21;
+
 // The rows that experts work on. An expert's rows are in the order of arrival, which may differ
 // from run to run and changes no bit.
 struct ExpertRows {
   RowBuffer input;
-  int* counts;         // [expert], zero before routing.
-  int* places;         // [row][choice]: the row in `input`.
+  int* counts;         // [matrix], zero before routing.
+  int* places;         // [token][choice]: the row in `input`, or kNoPlace.
   float* row_weights;  // For each row of `input`.
   // From one expert's first row to the next's. With room for every token at every expert, a token
-  // knows its place at once. Otherwise this is 0, and tokens wait in `unplaced` until all are
-  // counted.
+  // knows its place at once. Otherwise this is 0, and tokens wait as records.
   int stride;
-  RowBuffer unplaced;
-  float* unplaced_weights;  // [row][choice]
 };
 
 struct RouteArguments {
@@ -33,7 +54,9 @@ struct RouteArguments {
   ExpertId* routes;       // Of the first row, in this layer.
   int route_stride;
   RowBuffer shared_input;  // For the shared experts. Optional.
-  ExpertRows expert_rows;
+  ExpertRows expert_rows;  // Has no counts if the records are to travel.
+  Records records;
+  int rank;
 
   constexpr int experts() const { return router.weights.shape.part_outputs[0]; }
   constexpr int padded_experts() const { return RoundUp(experts(), kRouterTile); }
@@ -42,6 +65,6 @@ struct RouteArguments {
 // To be called in this order, the last only if the stride is 0.
 void ScoreExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
 void ChooseExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
-void PlaceRows(const RouteArguments& arguments, int rows, cudaStream_t stream);
+void PlaceRows(const Records& records, int count, const ExpertRows& rows, cudaStream_t stream);
 
 }  // namespace waybill::cuda

@@ -1,7 +1,10 @@
-// The router's product, in fp32. A block takes one group of inputs, so that even one token's
-// product is spread over many SMs. The norm's factor is the same for all of a row's logits, and is
-// left for the kernel that adds the groups up.
-#include <cuda_pipeline_primitives.h>
+// The router's product. A block takes one group of inputs, so that even one token's product is
+// spread over many SMs. The norm's factor is the same for all of a row's logits, and is left for
+// the kernel that adds the groups up.
+//
+// Each operand is cut into two TF32 numbers, which keep 21 of its bits, and all products but that
+// of the two small ones are summed in fp32.
+#include <algorithm>
 
 #include "cuda/launch.cuh"
 #include "cuda/moe/routing.h"
@@ -10,16 +13,9 @@
 namespace waybill::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kQuads = kGroupSize / 4;
-constexpr int kExpertQuads = kRouterTile / 4;
-constexpr int kRowLanes = kThreads / kExpertQuads;
-
-template <int kRowsEach>
-struct Tiles {
-  float4 weights[kGroupSize][kExpertQuads];
-  float4 rows[kRowsEach * kRowLanes][kQuads + 1];  // Padded against bank conflicts.
-};
+constexpr int kWarps = kRouterTile / 16;
+constexpr int kLoads = kGroupSize / 16;  // Of four inputs, that a thread makes for a row or expert.
+constexpr int kTileRows = 32;
 
 // Four inputs of a row, with what is pending added, times the norm's weights.
 __device__ float4 LoadInputs(const Residual& residual, int row, int column, float4 norm) {
@@ -36,76 +32,92 @@ __device__ float4 LoadInputs(const Residual& residual, int row, int column, floa
           fmaf(scale, high.x, x.z) * norm.z, fmaf(scale, high.y, x.w) * norm.w};
 }
 
-__device__ void Accumulate(float4& sums, float input, float4 weights) {
-  sums = {fmaf(input, weights.x, sums.x), fmaf(input, weights.y, sums.y),
-          fmaf(input, weights.z, sums.z), fmaf(input, weights.w, sums.w)};
+// What the tensor cores drop of x.
+__device__ float Rest(float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffffe000); }
+
+__device__ void Mma(float4& sums, float4 experts, float2 row) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(__float_as_uint(experts.x)), "r"(__float_as_uint(experts.y)),
+        "r"(__float_as_uint(experts.z)), "r"(__float_as_uint(experts.w)),
+        "r"(__float_as_uint(row.x)), "r"(__float_as_uint(row.y)));
 }
 
-// The grid is groups of inputs, by tiles of experts, by tiles of rows.
-template <int kRowsEach>
-__global__ __launch_bounds__(kThreads) void ScoreKernel(const __grid_constant__ RouteArguments a) {
-  extern __shared__ float4 memory[];
-  auto& tiles = *reinterpret_cast<Tiles<kRowsEach>*>(memory);
-  const int group = blockIdx.x;
-  const int first_expert = blockIdx.y * kRouterTile;
-  const int first_row = blockIdx.z * kRowsEach * kRowLanes;
-  const int rows = a.table.counts->rows - first_row;
-  if (rows <= 0) return AwaitPrevious();
-  const auto* weights = reinterpret_cast<const float4*>(a.router.weights.data) +
-                        RouterIndex(a.experts(), first_expert, group * kGroupSize) / 4;
-  for (int i = threadIdx.x; i < kGroupSize * kExpertQuads; i += kThreads) {
-    __pipeline_memcpy_async(memory + i, weights + i, sizeof(float4));
+struct Sums {
+  float4 large = {}, small_expert = {}, small_row = {};
+
+  __device__ void Add(float4 experts, float2 row) {
+    Mma(large, experts, row);
+    Mma(small_expert, {Rest(experts.x), Rest(experts.y), Rest(experts.z), Rest(experts.w)}, row);
+    Mma(small_row, experts, {Rest(row.x), Rest(row.y)});
   }
-  __pipeline_commit();
+  __device__ float Total(float float4::* part) const {
+    return large.*part + (small_expert.*part + small_row.*part);
+  }
+};
+
+// The grid is groups of inputs, by tiles of experts, by runs of `rows_each` rows. A warp keeps the
+// weights of 16 experts in its registers.
+__global__ __launch_bounds__(kWarps* kWarp,
+                             3) void ScoreKernel(const __grid_constant__ RouteArguments a,
+                                                 int rows_each) {
+  __shared__ float4 inputs[kTileRows][kWarp + 4];  // Padded against bank conflicts.
+  const int group = blockIdx.x;
+  const int first_expert = blockIdx.y * kRouterTile + WarpIndex() * 16;
+  const int end_row = min(a.table.counts->rows, (blockIdx.z + 1) * rows_each);
+  const auto* stored = reinterpret_cast<const float4*>(a.router.weights.data) +
+                       RouterIndex(a.experts(), first_expert, group * kGroupSize) / 4;
+  float4 weights[2 * kLoads];
+#pragma unroll
+  for (int i = 0; i < 2 * kLoads; ++i) weights[i] = stored[i * kWarp + Lane()];
   const int column = group * kGroupSize + Lane() * 4;
   const float4 norm = *reinterpret_cast<const float4*>(a.norm + column);
   AwaitPrevious();
 
-  constexpr int kWarps = kThreads / kWarp;
+  const size_t row_stride = Product(gridDim.x, a.padded_experts());
+#pragma unroll 1
+  for (int first_row = blockIdx.z * rows_each; first_row < end_row; first_row += kTileRows) {
+    const int rows = min(kTileRows, end_row - first_row);
+    __syncthreads();
+#pragma unroll 4
+    for (int row = WarpIndex(); row < rows; row += kWarps) {
+      inputs[row][Lane()] = LoadInputs(a.residual, first_row + row, column, norm);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int first = 0; first < rows; first += 8) {
+      Sums sums;
 #pragma unroll
-  for (int i = 0; i < kRowsEach * kRowLanes / kWarps; ++i) {
-    const int row = i * kWarps + threadIdx.x / kWarp;
-    tiles.rows[row][Lane()] = LoadInputs(a.residual, first_row + min(row, rows - 1), column, norm);
-  }
-  __pipeline_wait_prior(0);
-  __syncthreads();
-
-  const int quad = threadIdx.x % kExpertQuads;
-  const int own_row = threadIdx.x / kExpertQuads;
-  if (own_row >= rows) return;
-  float4 sums[kRowsEach] = {};
-#pragma unroll 8
-  for (int k = 0; k < kQuads; ++k) {
-#pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) {
-      const float4 x = tiles.rows[own_row + i * kRowLanes][k];
-      Accumulate(sums[i], x.x, tiles.weights[4 * k][quad]);
-      Accumulate(sums[i], x.y, tiles.weights[4 * k + 1][quad]);
-      Accumulate(sums[i], x.z, tiles.weights[4 * k + 2][quad]);
-      Accumulate(sums[i], x.w, tiles.weights[4 * k + 3][quad]);
+      for (int i = 0; i < kLoads; ++i) {
+        const float4 x = inputs[first + Lane() / 4][i * 4 + Lane() % 4];
+        const float4 upper = weights[2 * i];
+        const float4 lower = weights[2 * i + 1];
+        sums.Add({upper.x, lower.x, upper.y, lower.y}, {x.x, x.y});
+        sums.Add({upper.z, lower.z, upper.w, lower.w}, {x.z, x.w});
+      }
+      const int row = first + Lane() % 4 * 2;
+      float* out = a.partial_logits + (first_row + row) * row_stride + group * a.padded_experts() +
+                   first_expert + Lane() / 4;
+      if (row < rows) {
+        out[0] = sums.Total(&float4::x);
+        out[8] = sums.Total(&float4::z);
+      }
+      if (row + 1 < rows) {
+        out[row_stride] = sums.Total(&float4::y);
+        out[row_stride + 8] = sums.Total(&float4::w);
+      }
     }
   }
-#pragma unroll
-  for (int i = 0; i < kRowsEach; ++i) {
-    const int row = own_row + i * kRowLanes;
-    const size_t start = (Product(first_row + row, gridDim.x) + group) * a.padded_experts();
-    if (row < rows)
-      reinterpret_cast<float4*>(a.partial_logits + start + first_expert)[quad] = sums[i];
-  }
-}
-
-template <int kRowsEach>
-void LaunchScore(const RouteArguments& a, int rows, cudaStream_t stream) {
-  const dim3 grid(GroupsOf(a.residual.hidden), a.padded_experts() / kRouterTile,
-                  CeilDiv(rows, kRowsEach * kRowLanes));
-  Launch(ScoreKernel<kRowsEach>, {grid, dim3(kThreads), sizeof(Tiles<kRowsEach>)}, stream, a);
 }
 
 }  // namespace
 
 void ScoreExperts(const RouteArguments& arguments, int rows, cudaStream_t stream) {
-  if (rows <= 128) return LaunchScore<1>(arguments, rows, stream);
-  LaunchScore<4>(arguments, rows, stream);
+  const int rows_each = std::clamp(RoundUp(rows / 16 + 1, 8) - 8, 8, 128);
+  const dim3 grid(GroupsOf(arguments.residual.hidden), arguments.padded_experts() / kRouterTile,
+                  CeilDiv(rows, rows_each));
+  Launch(ScoreKernel, {grid, dim3(kWarps * kWarp)}, stream, arguments, rows_each);
 }
 
 }  // namespace waybill::cuda

@@ -1,24 +1,29 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "cuda/launch.cuh"
+#include "cuda/rows/combine.cuh"
 #include "cuda/rows/residual.cuh"
-#include "quant/combine_tree.h"
 
 namespace waybill::cuda {
 namespace {
 
 struct CombineShared {
   int places[kMaxTopK];
-  ExpertId ids[kMaxTopK];
-  CombinePlan plan;
+  SumPlan plan;
 };
 
 // The routes are several kernels old, so this can run before the wait for the experts.
 __device__ void LoadRoutes(const ExpertOutputs& experts, int row, CombineShared& shared) {
-  if (threadIdx.x < experts.top_k) {
-    shared.places[threadIdx.x] = __ldcg(experts.places + row * experts.top_k + threadIdx.x);
-    shared.ids[threadIdx.x] =
-        __ldcg(experts.routes + Product(row, experts.route_stride) + threadIdx.x);
+  if (WarpIndex() == 0) {
+    const bool present = Lane() < experts.top_k;
+    int place = row;
+    int expert = 0;
+    if (present && experts.places != nullptr) {
+      place = __ldcg(experts.places + row * experts.top_k + Lane());
+      expert = __ldcg(experts.routes + Product(row, experts.route_stride) + Lane());
+    }
+    if (present) shared.places[Lane()] = place;
+    PlanSums(present, expert, 0, experts.top_k, experts.experts, shared.plan);
   }
   __syncthreads();
 }
@@ -41,16 +46,7 @@ __device__ void StartLoadingExperts(const Residual& residual, const CombineShare
   __pipeline_commit();
 }
 
-__device__ uint4 AddBf16(uint4 a, const uint4 b) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    auto& sum = reinterpret_cast<__nv_bfloat162*>(&a)[i];
-    sum = __hadd2_rn(sum, reinterpret_cast<const __nv_bfloat162*>(&b)[i]);
-  }
-  return a;
-}
-
-__device__ Piece SumExperts(const Residual& residual, const CombinePlan& plan) {
+__device__ Piece SumExperts(const Residual& residual, const SumPlan& plan) {
   __pipeline_wait_prior(0);
   __syncthreads();
   if (!HoldsPiece(residual.hidden)) return {};
@@ -61,7 +57,7 @@ __device__ Piece SumExperts(const Residual& residual, const CombinePlan& plan) {
     into[0] = AddBf16(into[0], from[0]);
     into[1] = AddBf16(into[1], from[1]);
   }
-  return Widen({{own(plan.result)[0], own(plan.result)[1]}});
+  return Widen({{own(plan.results[0])[0], own(plan.results[0])[1]}});
 }
 
 __global__ __launch_bounds__(kMaxRowThreads) void NormalizeKernel(
@@ -75,10 +71,7 @@ __global__ __launch_bounds__(kMaxRowThreads) void NormalizeKernel(
   }
   const int row = a.for_draws ? a.table.draws[out_row].row : out_row;
   const Piece weights = LoadNormWeights(a.norm, residual.hidden);
-  if (experts.values != nullptr) {
-    LoadRoutes(experts, row, shared);
-    if (threadIdx.x == 0) shared.plan = PlanCombine(shared.ids, experts.top_k, experts.experts);
-  }
+  if (experts.values != nullptr) LoadRoutes(experts, row, shared);
   AwaitPrevious();
 
   if (experts.values != nullptr) StartLoadingExperts(residual, shared);

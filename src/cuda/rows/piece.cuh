@@ -1,5 +1,5 @@
 // Between GEMMs a block works on one row, and each thread on a piece of 16 consecutive values.
-// Eight lanes hold a group, and a piece of e4m3 is one chunk of the swizzle.
+// Eight lanes hold a group, and a piece of codes is one chunk of the swizzle.
 #pragma once
 
 #include "cuda/layout.h"
@@ -22,7 +22,7 @@ struct Piece {
   float values[kPieceSize];
 };
 
-// A piece as it is stored: 16 e4m3 codes in the first chunk, or 16 bf16 in both.
+// A piece as it is stored: 16 codes in the first chunk, or 16 bf16 in both.
 struct PackedPiece {
   uint4 chunks[2];
   float scale;
@@ -30,9 +30,10 @@ struct PackedPiece {
   __device__ uint32_t& word(int i) { return reinterpret_cast<uint32_t*>(chunks)[i]; }
 };
 
+// Rows are read past L1, which may hold their last layer's values until a kernel has waited.
 __device__ inline PackedPiece LoadBf16(const Bf16* row, int piece) {
   const auto* own = reinterpret_cast<const uint4*>(row) + 2 * piece;
-  return {{own[0], own[1]}};
+  return {{__ldcg(own), __ldcg(own + 1)}};
 }
 
 __device__ inline Piece Widen(PackedPiece packed) {
@@ -52,7 +53,7 @@ __device__ inline Piece LoadFloats(const float* first, int stride) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     reinterpret_cast<float4*>(piece.values)[i] =
-        *reinterpret_cast<const float4*>(first + i * stride);
+        __ldcg(reinterpret_cast<const float4*>(first + i * stride));
   }
   return piece;
 }
@@ -83,10 +84,10 @@ __device__ inline PackedPiece Pack(const Piece& piece, Element element, float sp
     }
     return packed;
   }
-  const Scaling scaling = ScalingFor(Element::kE4m3, span_peak, kActivationFloor);
+  const Scaling scaling = ScalingFor(element, span_peak, kActivationFloor);
 #pragma unroll
   for (int i = 0; i < kPieceSize / 4; ++i) {
-    packed.word(i) = PackE4m3(piece.values + 4 * i, scaling.multiplier);
+    packed.word(i) = PackCodes(element, piece.values + 4 * i, scaling.multiplier);
   }
   packed.scale = scaling.scale;
   return packed;
@@ -99,6 +100,10 @@ __device__ inline PackedPiece QuantizeHeldRow(Piece piece, const RowBuffer& buff
               buffer.scales_whole_rows() ? BlockReduce<WarpPeak>(peak) : GroupPeak(peak));
 }
 
+__device__ inline bool HoldsScale(const RowBuffer& buffer, int piece) {
+  return buffer.scales_whole_rows() ? piece == 0 : piece % kGroupPieces == 0;
+}
+
 __device__ inline void Store(const PackedPiece& packed, const RowBuffer& buffer, int row,
                              int piece) {
   if (piece >= buffer.groups * kGroupPieces) return;
@@ -108,7 +113,7 @@ __device__ inline void Store(const PackedPiece& packed, const RowBuffer& buffer,
     return;
   }
   *reinterpret_cast<uint4*>(buffer.At(row, piece * 16)) = packed.chunks[0];
-  if (buffer.scales_whole_rows() ? piece == 0 : piece % kGroupPieces == 0) {
+  if (HoldsScale(buffer, piece)) {
     buffer.scales[Product(piece / kGroupPieces, buffer.capacity) + row] = packed.scale;
   }
 }

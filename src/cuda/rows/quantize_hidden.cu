@@ -10,10 +10,13 @@ __global__ __launch_bounds__(kMaxRowThreads) void QuantizeHiddenKernel(
     const __grid_constant__ QuantizeHiddenArguments a) {
   const int job = blockIdx.y;
   const bool routed = job < a.top_k;
-  const bool present = blockIdx.x < a.table.counts->rows;
-  const int row = routed && present ? __ldcg(a.places + blockIdx.x * a.top_k + job) : blockIdx.x;
+  int row = blockIdx.x < a.table.counts->rows ? static_cast<int>(blockIdx.x) : -1;
+  if (routed) row = __ldcg(a.places + blockIdx.x * a.top_k + job);
+  // The down projection reads nothing of the last kernel's before its own wait, so its weights can
+  // load as soon as there is room.
+  if (a.early) cudaTriggerProgrammaticLaunchCompletion();
   AwaitPrevious();
-  if (!present) return;
+  if (row < 0) return;
   const HiddenRows& hidden = routed ? a.experts : a.dense;
   int first = 0;
   int end = hidden.out.groups * kGroupPieces;

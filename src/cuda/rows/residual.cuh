@@ -37,7 +37,13 @@ __device__ inline void AddScaled(Piece& x, float scale, const Piece& y) {
 // A vector's padding in its arena is zero, and reaches past the last group.
 __device__ inline Piece LoadNormWeights(const float* norm, int hidden) {
   if (norm == nullptr || !HoldsPiece(hidden)) return {};
-  return LoadFloats(norm + threadIdx.x * kPieceSize, 4);
+  Piece weights;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    reinterpret_cast<float4*>(weights.values)[i] =
+        reinterpret_cast<const float4*>(norm)[4 * threadIdx.x + i];
+  }
+  return weights;
 }
 
 // Normalizes the row in place, and returns the factor that it took before the weights.

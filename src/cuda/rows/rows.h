@@ -4,6 +4,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <span>
+
 #include "cuda/layout.h"
 #include "cuda/step/table.h"
 
@@ -18,11 +20,12 @@ constexpr int ResidualIndex(int column) {
   return column - k + k % 16 / 4 * 32 + k / 16 * 4 + k % 4;
 }
 
-// Where a MoE layer left each token's weighted expert outputs.
+// Where a MoE layer left each token's weighted expert outputs. Without places, a row of `values` is
+// a token's whole sum, and top_k is 1.
 struct ExpertOutputs {
   const Bf16* values = nullptr;
-  const int* places = nullptr;       // [row][choice]: the row in `values`.
-  const ExpertId* routes = nullptr;  // Of the first row, in this layer.
+  const int* places = nullptr;  // [row][choice]: the row in `values`.
+  ExpertId* routes = nullptr;   // Of the first row, in this layer.
   int route_stride = 0;
   int top_k = 0;
   int experts = 0;
@@ -42,18 +45,21 @@ struct Residual {
   ExpertOutputs pending_experts;
 };
 
+// RoPE, which is worked out once for all layers.
+struct Turns {
+  float* frequencies;
+  int pairs;
+  float magnitude;
+  float2* values;  // [row][pair]: the cosine and the sine.
+};
+
 struct EmbedArguments {
   StepTable table;
   Matrix embedding;
   float scale;
   float* residual;
-  // What every layer of the step will need is prepared here too.
-  const float* rope_frequencies;
-  int rope_pairs;
-  float rope_magnitude;
-  float2* turns;  // [row][pair]: the cosine and the sine.
-  int* expert_counts;
-  int expert_count_size;
+  Turns turns;
+  std::span<int> expert_counts;  // To be cleared.
 };
 
 void Embed(const EmbedArguments& arguments, int rows, cudaStream_t stream);
@@ -79,8 +85,9 @@ struct QuantizeHiddenArguments {
   StepTable table;
   HiddenRows dense;
   HiddenRows experts;
-  const int* places;  // As in ExpertOutputs.
+  const int* places;  // As in ExpertOutputs; below 0 where there is no row.
   int top_k;          // 0 without experts.
+  bool early;
 };
 
 void QuantizeHidden(const QuantizeHiddenArguments& arguments, int rows, cudaStream_t stream);

@@ -103,6 +103,7 @@ __device__ DrawResult RunDraw(const Job& job) {
     WriteKeptSet(row, distribution, arguments.kept_sets + first_word);
   }
   const TokenId token = Choose(job, distribution);
+  if (arguments.tokens_only) return {.token = token};
 
   if (draw.mode != LogprobMode::kProcessed) {
     if (edited) UndoEdits(job);

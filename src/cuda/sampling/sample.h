@@ -24,6 +24,7 @@ struct SampleArguments {
   TokenLogprob* tops = nullptr;
   float* probe_results = nullptr;
   uint32_t* kept_sets = nullptr;
+  bool tokens_only = false;  // Leaves out the log-probabilities.
 };
 
 // The largest vocabulary that Sample() takes.

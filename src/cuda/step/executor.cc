@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 #include <vector>
 
-#include "cuda/attention/attention.h"
 #include "cuda/check.h"
 #include "cuda/memory.h"
 #include "cuda/step/launcher.h"
@@ -17,9 +17,18 @@ namespace {
 // work.
 constexpr std::array kGraphRows = {1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512};
 
+// 0 if there is none.
+int GraphRowsFor(int rows) {
+  const auto* size = std::ranges::lower_bound(kGraphRows, rows);
+  return size != kGraphRows.end() ? *size : 0;
+}
+
 struct Graph {
-  Bucket bucket;
-  Owned<cudaGraphExec_t, cudaGraphExecDestroy> replay;
+  int size = 0;  // Of kGraphRows.
+  int drafts = 0;
+  int draws = 0;
+  SentBytes sent_bytes = {};
+  GraphReplay replay;
 };
 
 class HopperExecutor final : public Executor {
@@ -35,56 +44,99 @@ class HopperExecutor final : public Executor {
                  .multiprocessors = multiprocessors,
                  .stream = stream_.get()},
         staging_(shape, limits, context_.scratch.tables, multiprocessors) {
-    const std::vector<float>& frequencies = shape.rope.frequencies;
-    Check(cudaMemcpyAsync(context_.scratch.rope_frequencies, frequencies.data(),
-                          frequencies.size() * sizeof(float), cudaMemcpyHostToDevice,
-                          stream_.get()));
-    Check(cudaStreamSynchronize(stream_.get()));
+    WriteConstants();
+  }
+
+  void Connect(const Link& link) override {
+    gpu_.Use();
+    const ExchangeShape& shape = context_.shape.exchange;
+    if (link.transport != nullptr) {
+      wire_ = MakeHostWire(*link.transport);
+      return;
+    }
+    wire_ = MakeNcclWire(link.address, shape.rank, shape.ranks);
+    MakeExchange().WarmUp();
+  }
+
+  void Disconnect() override {
+    if (wire_) wire_->Stop();
   }
 
   void Bind(const Arena& cache, Pass pass) override {
+    gpu_.Use();
     context_.cache = cache.data();
     pass_ = std::move(pass);
     graphs_.clear();
-    if (!wants_graphs_) return;
-    for (const int rows : kGraphRows) {
-      Capture({std::min(rows, limits_.rows), std::min(rows, limits_.draws)});
-      if (rows >= limits_.rows) break;
+    if (!wants_graphs_ || (wire_ && !wire_->recordable())) return;
+    const int most_drafts = context_.shape.draft_layers > 0 ? limits_.drafts : 0;
+    for (const int size : kGraphRows) {
+      for (int drafts = 0; drafts <= most_drafts; ++drafts) Capture(size, drafts);
+      if (size >= limits_.rows) break;
     }
   }
 
   StepResult Run(const Step& step) override {
-    last_ = {static_cast<int>(step.tokens.size()), static_cast<int>(step.draws.size())};
+    gpu_.Use();
+    own_ = {static_cast<int>(step.tokens.size()), static_cast<int>(step.proposals.size()),
+            step.drafts};
+    draws_ = static_cast<int>(step.draws.size());
+    RankLoad most = own_;
+    for (const RankLoad& load : step.loads) {
+      most = {.rows = std::max(most.rows, load.rows), .drafts = std::max(most.drafts, load.drafts)};
+    }
+    const int size = GraphRowsFor(most.rows);
+    // With an exchange the size is that of every rank's slabs, so no larger graph will do.
     const auto graph = std::ranges::find_if(graphs_, [&](const Graph& each) {
-      return each.bucket.rows >= last_.rows && each.bucket.draws >= last_.draws;
+      return size > 0 && (wire_ ? each.size == size : each.size >= size) &&
+             each.drafts == most.drafts && each.draws >= draws_;
     });
-    if (graph == graphs_.end() && HasLongRange(step)) last_.attention_warpgroups = 2;
-    const StepResult result = staging_.Write(step, last_);
+    const int warpgroups = graph == graphs_.end() && HasLongRange(step) ? 2 : 1;
+    staging_.Write(step, warpgroups);
     staging_.CopyPages(step, context_.cache, PageBytes(context_.shape), stream_.get());
+    SentBytes sent_bytes;
     if (graph == graphs_.end()) {
-      Queue(last_);
+      sent_bytes = Queue(ExactBucket(step, size, warpgroups, most.drafts));
     } else {
       Check(cudaGraphLaunch(graph->replay.get(), stream_.get()));
+      sent_bytes = graph->sent_bytes;
     }
-    Check(cudaStreamSynchronize(stream_.get()));
+    if (wire_) {
+      wire_->Synchronize(stream_.get());
+    } else {
+      Check(cudaStreamSynchronize(stream_.get()));
+    }
+    StepResult result = staging_.Read(step);
+    result.sent_bytes = sent_bytes;
     return result;
   }
 
+  void Release() override { arena_->Release(/*keep=*/false); }
+
+  void Restore() override {
+    arena_->Restore();
+    WriteConstants();
+  }
+
   std::vector<float> ReadLogits() override {
-    return ReadRows(context_.scratch.logits, last_.draws, context_.shape.vocabulary,
-                    [](int column) { return column; });
+    return ReadRows(context_.scratch.logits, draws_, context_.shape.vocabulary);
+  }
+
+  std::vector<float> ReadDraftLogits() override {
+    return ReadRows(context_.scratch.draft_logits, own_.proposals, context_.shape.vocabulary);
   }
 
   std::vector<float> ReadResidual() override {
+    if (own_.rows == 0) return {};
+    gpu_.Use();
     const int hidden = context_.shape.hidden;
     const auto arena = AllocateOnDevice(ArenaTag::kScratch,
-                                        Product(last_.rows, PaddedWidth(hidden), sizeof(float)));
+                                        Product(own_.rows, PaddedWidth(hidden), sizeof(float)));
     auto* settled = reinterpret_cast<float*>(arena->data());
     Normalize(
         {.table = context_.scratch.tables.step, .residual = final_residual_, .settled = settled},
-        last_.rows, stream_.get());
+        own_.rows, stream_.get());
     Check(cudaStreamSynchronize(stream_.get()));
-    return ReadRows(settled, last_.rows, hidden, ResidualIndex);
+    return ReadRows(settled, own_.rows, hidden, ResidualIndex);
   }
 
  private:
@@ -93,14 +145,29 @@ class HopperExecutor final : public Executor {
     return LayOutScratch(shape, limits, layout);
   }
 
-  static std::vector<float> ReadRows(const float* rows, int count, int width,
-                                     int (*index_of)(int)) {
+  void WriteConstants() {
+    gpu_.Use();
+    const auto write = [&](auto* to, const auto& values) {
+      Check(cudaMemcpyAsync(to, values.data(), values.size() * sizeof(*to), cudaMemcpyHostToDevice,
+                            stream_.get()));
+    };
+    write(context_.scratch.turns.frequencies, context_.shape.rope.frequencies);
+    if (context_.shape.exchange.ranks > 1) {
+      write(context_.scratch.exchange.homes, context_.shape.exchange.homes);
+    }
+    Check(cudaStreamSynchronize(stream_.get()));
+  }
+
+  std::vector<float> ReadRows(const float* rows, int count, int width,
+                              int (*index_of)(int) = nullptr) const {
+    gpu_.Use();
     std::vector<float> padded(Product(count, PaddedWidth(width)));
     Check(cudaMemcpy(padded.data(), rows, padded.size() * sizeof(float), cudaMemcpyDeviceToHost));
     std::vector<float> values;
     for (size_t start = 0; start < padded.size(); start += PaddedWidth(width)) {
-      for (int column = 0; column < width; ++column)
-        values.push_back(padded[start + index_of(column)]);
+      for (int column = 0; column < width; ++column) {
+        values.push_back(padded[start + (index_of != nullptr ? index_of(column) : column)]);
+      }
     }
     return values;
   }
@@ -112,26 +179,49 @@ class HopperExecutor final : public Executor {
     });
   }
 
-  void Queue(const Bucket& bucket) {
+  // Where a peer may be replaying a graph of `size`, slabs are sized for that.
+  Bucket ExactBucket(const Step& step, int size, int warpgroups, int drafts) const {
+    Bucket bucket = {.rows = std::max(own_.rows, 1),
+                     .draws = draws_,
+                     .attention_warpgroups = warpgroups,
+                     .proposals = std::max(own_.proposals, 1),
+                     .drafts = drafts};
+    for (const RankLoad& load : step.loads) {
+      bucket.rank_rows.push_back(size > 0 ? size : load.rows);
+      bucket.rank_proposals.push_back(size > 0 ? size : load.proposals);
+    }
+    return bucket;
+  }
+
+  Exchange MakeExchange() const {
+    return {context_.shape, context_.scratch.exchange, wire_.get(), staging_.out_of_step(),
+            stream_.get()};
+  }
+
+  SentBytes Queue(const Bucket& bucket) {
     staging_.Upload(bucket, stream_.get());
-    Launcher launcher(context_, bucket);
+    Exchange exchange = MakeExchange();
+    Launcher launcher(context_, bucket, context_.shape.exchange.ranks > 1 ? &exchange : nullptr);
     pass_(launcher);
     final_residual_ = launcher.residual();
     staging_.Download(bucket, stream_.get());
+    return exchange.sent_bytes();
   }
 
-  void Capture(const Bucket& bucket) {
+  void Capture(int size, int drafts) {
+    const std::vector<int> each(context_.shape.exchange.ranks, size);
+    const Bucket bucket = {.rows = std::min(size, limits_.rows),
+                           .draws = std::min(size, limits_.draws),
+                           .proposals = std::min({size, limits_.rows, limits_.ranges}),
+                           .drafts = drafts,
+                           .rank_rows = each,
+                           .rank_proposals = each};
     Check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed));
-    Queue(bucket);
-    cudaGraph_t recorded = nullptr;
-    Check(cudaStreamEndCapture(stream_.get(), &recorded));
-    const Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
-    cudaGraphExec_t replay = nullptr;
-    Check(cudaGraphInstantiate(&replay, recorded));
-    graphs_.push_back({bucket, Owned<cudaGraphExec_t, cudaGraphExecDestroy>(replay)});
-    Check(cudaGraphUpload(replay, stream_.get()));
+    const SentBytes sent_bytes = Queue(bucket);
+    graphs_.push_back({size, drafts, bucket.draws, sent_bytes, EndCapture(stream_.get())});
   }
 
+  CurrentGpu gpu_;
   StepLimits limits_;
   bool wants_graphs_;
   Stream stream_;
@@ -139,8 +229,10 @@ class HopperExecutor final : public Executor {
   StepContext context_;
   Staging staging_;
   Pass pass_;
+  std::unique_ptr<Wire> wire_;
   std::vector<Graph> graphs_;
-  Bucket last_;              // The true sizes of the last step.
+  RankLoad own_;  // With `draws_`, the true sizes of the last step.
+  int draws_ = 0;
   Residual final_residual_;  // The same for every bucket.
 };
 

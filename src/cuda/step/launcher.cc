@@ -1,55 +1,32 @@
 #include "cuda/step/launcher.h"
 
-#include "cuda/attention/attention.h"
 #include "cuda/sampling/sample.h"
 
 namespace waybill::cuda {
-namespace {
-
-RowBuffer BufferFor(const Matrix& matrix, const RowSpace& space, int rows) {
-  return {space.values, space.scales, RoundUp(rows, kRowAlignment), GroupsOf(matrix.shape.inputs),
-          matrix.shape.scheme};
-}
-
-int ExpertStride(const StepContext& context, int rows) {
-  const int stride = RoundUp(rows, kRowAlignment);
-  return stride * context.shape.experts <= context.scratch.expert_row_capacity ? stride : 0;
-}
-
-}  // namespace
 
 size_t PageBytes(const DecoderShape& shape) {
-  return shape.layers * LayerPageBytes(HeadsOf(shape));
+  return (shape.layers + shape.draft_layers) * LayerPageBytes(HeadsOf(shape));
 }
 
-Launcher::Launcher(const StepContext& context, const Bucket& bucket)
+Launcher::Launcher(const StepContext& context, const Bucket& bucket, Exchange* exchange)
     : context_(context),
       shape_(context.shape),
       scratch_(context.scratch),
-      table_(scratch_.tables.step),
       bucket_(bucket),
-      expert_stride_(ExpertStride(context, bucket.rows)),
+      exchange_(exchange),
+      rows_{.table = scratch_.tables.step,
+            .count = bucket.rows,
+            .draws = bucket.draws,
+            .attention_warpgroups = bucket.attention_warpgroups,
+            .of_ranks = bucket.rank_rows,
+            .logits = scratch_.logits,
+            .results = scratch_.tables.results.draws},
       residual_{.values = scratch_.residual,
                 .hidden = shape_.hidden,
-                .norm_epsilon = shape_.norm_epsilon,
-                .scale = shape_.residual_scale} {}
+                .norm_epsilon = shape_.norm_epsilon} {}
 
 RowBuffer Launcher::DenseInput(const Matrix& matrix) const {
-  return BufferFor(matrix, scratch_.dense_input, bucket_.rows);
-}
-
-RowBuffer Launcher::ExpertInput(const Matrix& matrix) const {
-  const int rows =
-      expert_stride_ > 0 ? expert_stride_ * shape_.experts : PackedExpertRows(shape_, bucket_.rows);
-  return BufferFor(matrix, scratch_.expert_input, rows);
-}
-
-int* Launcher::CountsOf(const MoeBlock& block) const {
-  return scratch_.expert_counts + Product(block.moe_layer, shape_.experts);
-}
-
-ExpertId* Launcher::RoutesOf(const MoeBlock& block) const {
-  return scratch_.tables.results.routes + Product(block.moe_layer, shape_.top_k);
+  return scratch_.dense_input.For(matrix, rows_.count);
 }
 
 unsigned* Launcher::NextTickets() {
@@ -57,69 +34,70 @@ unsigned* Launcher::NextTickets() {
 }
 
 void Launcher::Settle(const float* norm, const RowBuffer& out) {
-  Normalize({.table = table_,
+  FinishAttention({});
+  Normalize({.table = rows_.table,
              .residual = residual_,
              .settled = residual_.values,
              .norm = norm,
              .out = out},
-            bucket_.rows, context_.stream);
+            rows_.count, context_.stream);
   residual_.pending = nullptr;
   residual_.pending_experts = {};
 }
 
-void Launcher::MultiplyDense(const Linear& linear, Bf16* out) {
-  Multiply({.weights = linear.weights,
-            .input = DenseInput(linear.weights),
-            .groups = {.counts = &table_.counts->rows,
-                       .most_each = bucket_.rows,
-                       .most_total = bucket_.rows},
-            .output = {.values = out, .bias = linear.bias.data},
-            .tickets = NextTickets()},
-           context_.multiprocessors, context_.stream);
+void Launcher::LeavePending(float scale) {
+  residual_.pending = scratch_.pending;
+  residual_.scale = scale;
 }
 
-void Launcher::MultiplyExperts(const MoeBlock& block, const Matrix& matrix,
-                               const float* row_weights, Needs needs) {
-  Multiply({.weights = matrix,
-            .input = ExpertInput(matrix),
-            .groups = {.counts = CountsOf(block),
-                       .stride = expert_stride_,
-                       .most_each = bucket_.rows,
-                       .most_total = bucket_.rows * shape_.top_k},
-            .output = {.values = scratch_.expert_output, .row_weights = row_weights},
+void Launcher::MultiplyDense(const Linear& linear, Bf16* out, Needs needs) {
+  Multiply({.weights = linear.weights,
+            .input = DenseInput(linear.weights),
+            .groups = {.counts = &rows_.table.counts->rows,
+                       .most_each = rows_.count,
+                       .expected_total = rows_.count},
+            .output = {.values = out, .bias = linear.bias.data},
             .needs = needs,
             .tickets = NextTickets()},
            context_.multiprocessors, context_.stream);
 }
 
-void Launcher::Embed(const Matrix& table) {
-  cuda::Embed({.table = table_,
-               .embedding = table,
-               .scale = shape_.embedding_scale,
-               .residual = scratch_.residual,
-               .rope_frequencies = scratch_.rope_frequencies,
-               .rope_pairs = static_cast<int>(shape_.rope.frequencies.size()),
-               .rope_magnitude = shape_.rope.magnitude,
-               .turns = scratch_.turns,
-               .expert_counts = scratch_.expert_counts,
-               .expert_count_size = shape_.moe_layers * shape_.experts},
-              bucket_.rows, context_.stream);
+void Launcher::RunMlp(const Mlp& mlp) {
+  MultiplyDense(mlp.gate_up, scratch_.dense_output);
+  QuantizeHidden({.table = rows_.table,
+                  .dense = {scratch_.dense_output, DenseInput(mlp.down.weights)},
+                  .early = 1 != 0},
+                 rows_.count, context_.stream);
+  MultiplyDense(mlp.down, scratch_.pending);
 }
 
-void Launcher::Attend(const AttentionBlock& block) {
+void Launcher::Embed(const Matrix& table) {
+  cuda::Embed(
+      {.table = rows_.table,
+       .embedding = table,
+       .scale = shape_.embedding_scale,
+       .residual = scratch_.residual,
+       .turns = scratch_.turns,
+       .expert_counts = {scratch_.expert_counts, Product(shape_.moe_layers, shape_.experts)}},
+      rows_.count, context_.stream);
+}
+
+AttentionArguments Launcher::PrepareAttention(const AttentionBlock& block) {
   Settle(block.norm.data, DenseInput(block.qkv.weights));
   MultiplyDense(block.qkv, scratch_.dense_output);
   const Heads heads = HeadsOf(shape_);
   const AttentionArguments arguments = {
-      .table = table_,
+      .table = rows_.table,
+      .positions_in_rows = rows_.drafted,
+      .first_key = block.first_key,
       .heads = heads,
       .cache = {context_.cache + block.layer * LayerPageBytes(heads), PageBytes(shape_)},
       .qkv = scratch_.dense_output,
       .q_norm = block.q_norm.data,
       .k_norm = block.k_norm.data,
       .norm_epsilon = shape_.norm_epsilon,
-      .turns = scratch_.turns,
-      .rope_pairs = static_cast<int>(shape_.rope.frequencies.size()),
+      .turns = scratch_.turns.values,
+      .rope_pairs = scratch_.turns.pairs,
       .rope_interleaved = shape_.rope.interleaved,
       .queries = scratch_.queries,
       .scale = shape_.attention_scale,
@@ -129,111 +107,125 @@ void Launcher::Attend(const AttentionBlock& block) {
       .partial_totals = scratch_.partial_totals,
       .outputs = scratch_.attention_outputs,
       .out = DenseInput(block.out.weights)};
-  PrepareHeads(arguments, bucket_.rows, context_.stream);
-  cuda::Attend(arguments, bucket_.attention_warpgroups, context_.multiprocessors, context_.stream);
-  FinishHeads(arguments, bucket_.rows, context_.stream);
-  MultiplyDense(block.out, scratch_.pending);
-  residual_.pending = scratch_.pending;
+  PrepareHeads(arguments, rows_.count, context_.stream);
+  return arguments;
+}
+
+void Launcher::Attend(const AttentionBlock& block) {
+  const AttentionArguments arguments = PrepareAttention(block);
+  waiting_attention_ = {arguments, block.out};
+}
+
+void Launcher::FinishAttention(const Mlp& next) {
+  if (!waiting_attention_) return;
+  auto [arguments, out] = *std::exchange(waiting_attention_, std::nullopt);
+  // Half of L2, which holds a line twice if both of its sides read it.
+  size_t room = rows_.attention_warpgroups == 1 ? Product(24, 1 << 20) : 0;
+  auto prefetch = arguments.prefetches.begin();
+  for (const Matrix& matrix : {out.weights, next.gate_up.weights, next.down.weights}) {
+    const size_t bytes = matrix ? std::min(room, MatrixBytes(matrix.shape)) : 0;
+    *prefetch++ = {matrix.data, bytes};
+    room -= bytes;
+  }
+  cuda::Attend(arguments, rows_.attention_warpgroups, context_.multiprocessors, context_.stream);
+  FinishHeads(arguments, rows_.count, context_.stream);
+  MultiplyDense(out, scratch_.pending);
+  LeavePending(shape_.residual_scale);
 }
 
 void Launcher::FeedForward(const DenseBlock& block) {
+  FinishAttention(block.mlp);
   Settle(block.norm.data, DenseInput(block.mlp.gate_up.weights));
-  MultiplyDense(block.mlp.gate_up, scratch_.dense_output);
-  QuantizeHidden(
-      {.table = table_, .dense = {scratch_.dense_output, DenseInput(block.mlp.down.weights)}},
-      bucket_.rows, context_.stream);
-  MultiplyDense(block.mlp.down, scratch_.pending);
-  residual_.pending = scratch_.pending;
-}
-
-void Launcher::Route(const MoeBlock& block) {
-  if (residual_.pending_experts.values != nullptr) Settle(nullptr, {});
-  const RouteArguments arguments = {
-      .table = table_,
-      .residual = residual_,
-      .norm = block.norm.data,
-      .router = block.router,
-      .top_k = shape_.top_k,
-      .partial_logits = scratch_.partial_logits,
-      .routes = RoutesOf(block),
-      .route_stride = shape_.moe_layers * shape_.top_k,
-      .shared_input = block.shared ? DenseInput(block.shared.gate_up.weights) : RowBuffer{},
-      .expert_rows = {.input = ExpertInput(block.gate_up),
-                      .counts = CountsOf(block),
-                      .places = scratch_.places,
-                      .row_weights = scratch_.row_weights,
-                      .stride = expert_stride_,
-                      .unplaced = BufferFor(block.gate_up, scratch_.unplaced, bucket_.rows),
-                      .unplaced_weights = scratch_.unplaced_weights}};
-  ScoreExperts(arguments, bucket_.rows, context_.stream);
-  ChooseExperts(arguments, bucket_.rows, context_.stream);
-  if (expert_stride_ == 0) PlaceRows(arguments, bucket_.rows, context_.stream);
-  residual_.pending = nullptr;
-}
-
-// Each GEMM of the routed experts follows its twin of the shared ones, and needs nothing of it, so
-// the two run side by side.
-void Launcher::RunExperts(const MoeBlock& block) {
-  const Mlp& shared = block.shared;
-  if (shared) MultiplyDense(shared.gate_up, scratch_.dense_output);
-  MultiplyExperts(block, block.gate_up, nullptr, shared ? Needs::kNothing : Needs::kRowsAndCounts);
-  QuantizeHidden(
-      {.table = table_,
-       .dense = shared ? HiddenRows{scratch_.dense_output, DenseInput(shared.down.weights)}
-                       : HiddenRows{},
-       .experts = {scratch_.expert_output, ExpertInput(block.down)},
-       .places = scratch_.places,
-       .top_k = shape_.top_k},
-      bucket_.rows, context_.stream);
-  if (shared) MultiplyDense(shared.down, scratch_.pending);
-  MultiplyExperts(block, block.down, scratch_.row_weights, shared ? Needs::kNothing : Needs::kRows);
-}
-
-void Launcher::Combine(const MoeBlock& block) {
-  residual_.pending = block.shared ? scratch_.pending : nullptr;
-  residual_.pending_experts = {.values = scratch_.expert_output,
-                               .places = scratch_.places,
-                               .routes = RoutesOf(block),
-                               .route_stride = shape_.moe_layers * shape_.top_k,
-                               .top_k = shape_.top_k,
-                               .experts = shape_.experts};
+  RunMlp(block.mlp);
+  LeavePending(shape_.residual_scale);
 }
 
 // Several draws may share a row, so the residual is left unsettled.
 void Launcher::Head(const HeadBlock& block) {
-  if (bucket_.draws == 0) return;
-  const RowBuffer input = BufferFor(block.weights, scratch_.dense_input, bucket_.draws);
-  Normalize({.table = table_,
+  FinishAttention({});
+  if (rows_.draws == 0) return;
+  const RowBuffer input = scratch_.dense_input.For(block.weights, rows_.draws);
+  Normalize({.table = rows_.table,
              .residual = residual_,
              .norm = block.norm.data,
              .out = input,
              .for_draws = true},
-            bucket_.draws, context_.stream);
+            rows_.draws, context_.stream);
   Multiply({.weights = block.weights,
             .input = input,
-            .groups = {.counts = &table_.counts->draws,
-                       .most_each = bucket_.draws,
-                       .most_total = bucket_.draws},
-            .output = {.logits = scratch_.logits, .logit_scale = 1 / shape_.logit_divisor},
+            .groups = {.counts = &rows_.table.counts->draws,
+                       .most_each = rows_.draws,
+                       .expected_total = rows_.draws},
+            .output = {.logits = rows_.logits, .logit_scale = 1 / shape_.logit_divisor},
             .tickets = NextTickets()},
            context_.multiprocessors, context_.stream);
 }
 
 void Launcher::Sample() {
-  if (bucket_.draws == 0) return;
+  if (rows_.draws == 0) return;
   const ResultTable& results = scratch_.tables.results;
-  cuda::Sample({.logits = scratch_.logits,
+  cuda::Sample({.logits = rows_.logits,
                 .logit_stride = PaddedWidth(shape_.vocabulary),
                 .vocabulary = shape_.vocabulary,
-                .draw_count = &table_.counts->draws,
-                .draws = table_.draws,
-                .edits = table_.edits,
-                .probes = table_.probes,
-                .results = results.draws,
+                .draw_count = &rows_.table.counts->draws,
+                .draws = rows_.table.draws,
+                .edits = rows_.table.edits,
+                .probes = rows_.table.probes,
+                .results = rows_.results,
                 .tops = results.tops,
                 .probe_results = results.probes,
-                .kept_sets = results.kept_sets},
-               bucket_.draws, context_.stream);
+                .kept_sets = results.kept_sets,
+                .tokens_only = rows_.drafted},
+               rows_.draws, context_.stream);
+}
+
+JoinArguments Launcher::JoinOf(const JoinBlock& block) const {
+  return {.target = scratch_.tables.step,
+          .target_results = scratch_.tables.results.draws,
+          .drafts = scratch_.tables.drafts,
+          .block = block,
+          .residual = residual_,
+          .turns = scratch_.turns,
+          .out = DenseInput(block.projection.weights)};
+}
+
+void Launcher::JoinSuccessors(const JoinBlock& block) {
+  Settle(nullptr, {});
+  cuda::JoinSuccessors(JoinOf(block), rows_.count, context_.stream);
+  MultiplyDense(block.projection, scratch_.pending);
+  LeavePending(1);
+  rows_.table.rows = scratch_.tables.drafts.successors;
+}
+
+void Launcher::WriteCache(const AttentionBlock& block) { PrepareAttention(block); }
+
+void Launcher::JoinProposals(const JoinBlock& block, int draft) {
+  if (draft > 0) Settle(nullptr, {});
+  const DraftTable& drafts = scratch_.tables.drafts;
+  const size_t first = Product(draft, drafts.capacity);
+  rows_ = {.table = {.counts = drafts.counts + draft,
+                     .rows = drafts.rows + first,
+                     .attention_tasks = drafts.attention_tasks,
+                     .pages = rows_.table.pages,
+                     .draws = drafts.draws + first,
+                     .edits = rows_.table.edits},
+           .count = bucket_.proposals,
+           .draws = bucket_.proposals,
+           .of_ranks = bucket_.rank_proposals,
+           .logits = scratch_.draft_logits,
+           .results = drafts.results + first,
+           .drafted = true};
+  // WriteCache() left the projection of the step's rows where it was.
+  cuda::JoinProposals(
+      {.join = JoinOf(block),
+       .draft = draft,
+       .joined = scratch_.pending,
+       .expert_counts = {scratch_.expert_counts + Product(shape_.moe_layers, shape_.experts),
+                         static_cast<size_t>(shape_.experts)}},
+      rows_.count, context_.stream);
+  if (draft == 0) return;
+  MultiplyDense(block.projection, scratch_.pending);
+  LeavePending(1);
 }
 
 }  // namespace waybill::cuda

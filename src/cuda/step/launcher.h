@@ -1,5 +1,9 @@
 #pragma once
 
+#include <optional>
+
+#include "cuda/attention/attention.h"
+#include "cuda/exchange/exchange.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/moe/routing.h"
 #include "cuda/step/scratch.h"
@@ -18,10 +22,12 @@ struct StepContext {
 
 size_t PageBytes(const DecoderShape& shape);
 
-// Turns one pass's half-layers into kernel launches for a bucket.
+// Turns one pass's half-layers into kernel launches for a bucket. The MoE layer's are in
+// launcher_experts.cc.
 class Launcher final : public Operations {
  public:
-  Launcher(const StepContext& context, const Bucket& bucket);
+  // `exchange` is null on a lone rank.
+  Launcher(const StepContext& context, const Bucket& bucket, Exchange* exchange);
 
   void Embed(const Matrix& table) override;
   void Attend(const AttentionBlock& block) override;
@@ -31,30 +37,60 @@ class Launcher final : public Operations {
   void Combine(const MoeBlock& block) override;
   void Head(const HeadBlock& block) override;
   void Sample() override;
+  void JoinSuccessors(const JoinBlock& block) override;
+  void WriteCache(const AttentionBlock& block) override;
+  int drafts() const override { return bucket_.drafts; }
+  void JoinProposals(const JoinBlock& block, int draft) override;
 
   // With what the last half-layer left pending.
   const Residual& residual() const { return residual_; }
 
  private:
+  // The rows that the half-layers now act on: the step's, or one draft's.
+  struct Rows {
+    StepTable table;
+    int count = 0;
+    int draws = 0;
+    int attention_warpgroups = 1;
+    std::span<const int> of_ranks;
+    float* logits = nullptr;
+    DrawResult* results = nullptr;
+    bool drafted = false;
+  };
+
   RowBuffer DenseInput(const Matrix& matrix) const;
-  RowBuffer ExpertInput(const Matrix& matrix) const;
-  int* CountsOf(const MoeBlock& block) const;
-  ExpertId* RoutesOf(const MoeBlock& block) const;
   unsigned* NextTickets();
 
   // Adds what is pending to the residual, and normalizes it into `out` if there is a norm.
   void Settle(const float* norm, const RowBuffer& out);
-  void MultiplyDense(const Linear& linear, Bf16* out);
-  void MultiplyExperts(const MoeBlock& block, const Matrix& matrix, const float* row_weights,
+  void LeavePending(float scale);
+  void MultiplyDense(const Linear& linear, Bf16* out, Needs needs = Needs::kRows);
+  void RunMlp(const Mlp& mlp);
+
+  AttentionArguments PrepareAttention(const AttentionBlock& block);
+  // Attention waits for the next half-layer, whose weights it brings into L2.
+  void FinishAttention(const Mlp& next);
+
+  JoinArguments JoinOf(const JoinBlock& block) const;
+
+  int LayerOf(const MoeBlock& block) const;
+  int ExpertStride(const MoeBlock& block) const;
+  ExpertRows ExpertRowsFor(const MoeBlock& block, const Matrix& matrix, int records) const;
+  ExpertOutputs OutputsOf(const MoeBlock& block) const;
+  Records OwnRecords() const;
+  void MultiplyExperts(const MoeBlock& block, const Matrix& matrix, int records, int tokens,
                        Needs needs);
+  void RunOwnExperts(const MoeBlock& block);
+  void RunExchange(const MoeBlock& block);
 
   const StepContext& context_;
   const DecoderShape& shape_;
   const Scratch& scratch_;
-  const StepTable& table_;
-  Bucket bucket_;
-  int expert_stride_;  // As in ExpertRows.
+  const Bucket& bucket_;
+  Exchange* exchange_;
+  Rows rows_;
   Residual residual_;
+  std::optional<std::pair<AttentionArguments, Linear>> waiting_attention_;
   int launches_with_tickets_ = 0;
 };
 

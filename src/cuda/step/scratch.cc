@@ -16,50 +16,56 @@ RowSpace TakeRowSpace(ArenaLayout& arena, int rows, int width, Element activatio
 
 }  // namespace
 
-int PackedExpertRows(const DecoderShape& shape, int rows) {
-  return RoundUp(rows * shape.top_k, kRowAlignment) + shape.experts * kRowAlignment;
+int PackedExpertRows(const DecoderShape& shape, int records) {
+  const int held = shape.exchange.ranks > 1 ? shape.exchange.held_experts : shape.experts;
+  return RoundUp(records * std::min(shape.top_k, held), kRowAlignment) + held * kRowAlignment;
 }
 
 Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, ArenaLayout& arena) {
   const Heads heads = HeadsOf(shape);
   const int rows = limits.rows;
-  const int choices = rows * shape.top_k;
-  const int expert_rows = PackedExpertRows(shape, rows);
-  const int qkv_width = (heads.count + 2 * heads.kv_count) * heads.dim;
+  const int records = shape.exchange.ranks > 1 ? MostArrivals(shape.exchange) : rows;
+  const int expert_rows = PackedExpertRows(shape, records);
+  const int proposals = shape.draft_layers * limits.ranges;
+  const int partials = MaxPartials(heads, limits);
+  const auto pairs = static_cast<int>(shape.rope.frequencies.size());
+  const RecordLayout record(shape.hidden, shape.top_k, shape.quantization.experts);
   const int expert_width = std::max(shape.hidden, shape.expert_width);
   const Element expert_activation = shape.quantization.experts.activation;
   return {
       .tables = LayOutTables(shape, limits, arena),
       .tickets = arena.Take<unsigned>(kTicketCounters),
-      .rope_frequencies = arena.Take<float>(shape.rope.frequencies.size()),
-      .turns = arena.Take<float2>(Product(rows, shape.rope.frequencies.size())),
+      .turns = {arena.Take<float>(pairs), pairs, shape.rope.magnitude,
+                arena.Take<float2>(Product(rows, pairs))},
 
       .residual = arena.Take<float>(Product(rows, PaddedWidth(shape.hidden))),
       .pending = arena.Take<Bf16>(Product(rows, PaddedWidth(shape.hidden))),
-      .dense_input =
-          TakeRowSpace(arena, std::max(rows, limits.draws),
-                       std::max({shape.hidden, heads.width(), shape.dense_width}), Element::kBf16),
-      .dense_output =
-          arena.Take<Bf16>(Product(rows, PaddedWidth(std::max(qkv_width, shape.dense_width)))),
+      .dense_input = TakeRowSpace(
+          arena, std::max(rows, limits.draws),
+          std::max({(1 + shape.draft_layers) * shape.hidden, heads.width(), shape.dense_width}),
+          Element::kBf16),
+      .dense_output = arena.Take<Bf16>(
+          Product(rows, PaddedWidth(std::max(heads.projected_width(), shape.dense_width)))),
       .logits = arena.Take<float>(Product(limits.draws, PaddedWidth(shape.vocabulary))),
+      .draft_logits = arena.Take<float>(Product(proposals, PaddedWidth(shape.vocabulary))),
 
       .queries = arena.Take<Bf16>(Product(rows, heads.count, heads.padded_dim())),
       .zeros = arena.TakeBytes(kPageSlabBytes),
-      .partial_outputs = arena.Take<float>(Product(kMaxPartials, heads.width())),
-      .partial_totals = arena.Take<float2>(Product(kMaxPartials, heads.count)),
+      .partial_outputs = arena.Take<float>(Product(partials, heads.width())),
+      .partial_totals = arena.Take<float2>(Product(partials, heads.count)),
       .attention_outputs = arena.Take<Bf16>(Product(rows, RoundUp(heads.width(), kGroupSize))),
 
       .expert_row_capacity = expert_rows,
       .partial_logits = arena.Take<float>(
           Product(rows, GroupsOf(shape.hidden), RoundUp(shape.experts, kRouterTile))),
-      .expert_counts = arena.Take<int>(Product(shape.moe_layers, shape.experts)),
-      .places = arena.Take<int>(choices),
+      .expert_counts = arena.Take<int>(Product(shape.moe_layers + 1, shape.experts)),
+      .unrecorded_routes = arena.Take<ExpertId>(Product(proposals, shape.top_k)),
+      .places = arena.Take<int>(Product(records, shape.top_k)),
       .row_weights = arena.Take<float>(expert_rows),
-      .unplaced =
-          TakeRowSpace(arena, shape.experts > 0 ? rows : 0, shape.hidden, expert_activation),
-      .unplaced_weights = arena.Take<float>(choices),
+      .records = arena.TakeBytes(shape.experts > 0 ? Product(rows, record.bytes) : 0),
       .expert_input = TakeRowSpace(arena, expert_rows, expert_width, expert_activation),
       .expert_output = arena.Take<Bf16>(Product(expert_rows, PaddedWidth(expert_width))),
+      .exchange = LayOutExchange(shape, rows, arena),
   };
 }
 

@@ -1,6 +1,7 @@
 // All that a step keeps in device memory besides the weights and the cache.
 #pragma once
 
+#include "cuda/exchange/exchange.h"
 #include "cuda/step/staging.h"
 #include "device/arena_layout.h"
 
@@ -13,19 +14,24 @@ constexpr int kTicketCounters = 16;
 struct RowSpace {
   std::byte* values = nullptr;
   float* scales = nullptr;
+
+  RowBuffer For(const Matrix& matrix, int rows) const {
+    return {values, scales, RoundUp(rows, kRowAlignment), GroupsOf(matrix.shape.inputs),
+            matrix.shape.scheme};
+  }
 };
 
 struct Scratch {
   Tables tables;
   unsigned* tickets;
-  float* rope_frequencies;
-  float2* turns;
+  Turns turns;
 
   float* residual;
   Bf16* pending;
   RowSpace dense_input;
   Bf16* dense_output;  // Of the QKV projection, or of SwiGLU.
   float* logits;
+  float* draft_logits;
 
   Bf16* queries;
   std::byte* zeros;
@@ -35,17 +41,18 @@ struct Scratch {
 
   int expert_row_capacity;
   float* partial_logits;
-  int* expert_counts;  // [MoE layer][expert]
+  int* expert_counts;  // [MoE layer, then the draft's][expert]
+  ExpertId* unrecorded_routes;
   int* places;
   float* row_weights;
-  RowSpace unplaced;
-  float* unplaced_weights;
+  std::byte* records;
   RowSpace expert_input;
   Bf16* expert_output;  // Of SwiGLU, and then of the down projection.
+  ExchangeScratch exchange;
 };
 
 // Room for the rows of all experts when each follows the last.
-int PackedExpertRows(const DecoderShape& shape, int rows);
+int PackedExpertRows(const DecoderShape& shape, int records);
 
 Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, ArenaLayout& arena);
 

@@ -1,8 +1,10 @@
 #pragma once
 
-#include <array>
 #include <memory>
+#include <vector>
 
+#include "cuda/attention/plan.h"
+#include "cuda/drafts/drafts.h"
 #include "cuda/memory.h"
 #include "cuda/step/copy.h"
 #include "cuda/step/table.h"
@@ -14,6 +16,7 @@ namespace waybill::cuda {
 struct Tables {
   StepTable step;
   ResultTable results;
+  DraftTable drafts;
 };
 
 Tables LayOutTables(const DecoderShape& shape, const StepLimits& limits, ArenaLayout& arena);
@@ -23,6 +26,10 @@ struct Bucket {
   int rows = 0;
   int draws = 0;
   int attention_warpgroups = 1;
+  int proposals = 0;
+  int drafts = 0;
+  // With an exchange: the rows and the proposals that each rank's slabs are sized for.
+  std::vector<int> rank_rows, rank_proposals;
 };
 
 // The host's side of a step: the tables' twins in pinned memory, and the copies between the two.
@@ -31,31 +38,46 @@ class Staging {
   Staging(DecoderShape shape, const StepLimits& limits, const Tables& on_device,
           int multiprocessors);
 
-  // Writes the step's table and the sizes of its copies. Requires that no step is running. The
-  // result is filled in once the download has run.
-  StepResult Write(const Step& step, const Bucket& bucket);
+  // Writes the step's table and the sizes of its copies. Requires that no step is running.
+  void Write(const Step& step, int attention_warpgroups);
 
   void CopyPages(const Step& step, std::byte* cache, size_t page_bytes, cudaStream_t stream);
   void Upload(const Bucket& bucket, cudaStream_t stream) const;
   void Download(const Bucket& bucket, cudaStream_t stream) const;
 
- private:
-  struct Copies {
-    std::array<Copy, 7> uploads;
-    std::array<Copy, 5> downloads;
-  };
+  // Once the download has run.
+  StepResult Read(const Step& step);
 
+  // Which kernels can reach.
+  int* out_of_step() const { return out_of_step_; }
+
+ private:
   void LayOut(const StepLimits& limits, ArenaLayout& arena);
-  int WriteRanges(const Step& step, const Bucket& bucket) const;
-  StepResult PlanDownloads(const Step& step) const;
+  void WriteRows(const Step& step, int shift, RowInfo* rows) const;
+  void WriteDrafts(const Step& step);
+  void PlanDownloads(const Step& step);
+
+  // Adds to the copies of the step in hand.
+  template <class T>
+  void Send(const T* on_host, T* on_device, size_t count);
 
   DecoderShape shape_;
   int multiprocessors_;
+  int uploads_each_step_;
+  AttentionPlanner planner_;
   Tables device_;
   Tables host_;
-  Copies* copies_ = nullptr;
+  Copy* uploads_ = nullptr;
+  Copy* downloads_ = nullptr;
   Copy* page_copies_ = nullptr;
+  int* out_of_step_ = nullptr;
   std::unique_ptr<Arena> pinned_;
+
+  uint32_t steps_ = 0;
+  int uploads_written_ = 0;
+  StepResult result_;
+  std::vector<Range> draft_ranges_;
+  std::vector<TokenId> drafts_;
 };
 
 }  // namespace waybill::cuda

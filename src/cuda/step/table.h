@@ -11,16 +11,19 @@ namespace waybill::cuda {
 
 struct alignas(16) StepCounts {
   int32_t rows, draws, attention_tasks;
+  uint32_t step;  // As in SlabHeader.
 };
 
-struct alignas(16) RowInfo {
+struct RowInfo {
   TokenId token;
   int32_t position;
-  PageId page;            // That holds this position.
-  int32_t first_partial;  // Where its segments wait to be folded, or -1 if its range is not split.
+  PageId page;  // That holds this position.
+  // Where its attention waits to be folded, or -1 if its range is not split. The first partial
+  // holds the segments up to `first_segment`, and each later one a segment.
+  int32_t first_partial, first_segment;
 };
 
-// Some queries of one range over some of its pages, to be done for each KV head. A query is a
+// Some queries over some pages of one sequence, to be done for each KV head. A query is a
 // (position, head) pair, and the heads that share a KV head are adjacent queries.
 struct alignas(16) AttentionTask {
   int32_t first_row, first_position;  // Of the range.
@@ -28,12 +31,16 @@ struct alignas(16) AttentionTask {
   int32_t page_table;                 // Where the sequence's pages start in StepTable::pages.
   int32_t first_page, end_page;       // Among the sequence's.
   bool split;
+  // The rows are of several ranges that share these pages, and `first_row` is where they start in
+  // StepTable::gathered_rows. All come after `first_position`, and the pages before it.
+  bool gathered;
 };
 
 struct StepTable {
   StepCounts* counts = nullptr;
   RowInfo* rows = nullptr;
   AttentionTask* attention_tasks = nullptr;
+  int32_t* gathered_rows = nullptr;
   PageId* pages = nullptr;
   Draw* draws = nullptr;
   LogitEdit* edits = nullptr;

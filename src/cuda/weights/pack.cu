@@ -75,9 +75,9 @@ struct Codes {
   float scale;
 };
 
-__device__ Codes QuantizeInt4(const Quad& quad) {
+__device__ Codes QuantizeInt4(const Quad& quad, Element activation) {
   const float peak = FirstSignedPeak(quad);
-  if (fabsf(peak) < kWeightFloor) return {};
+  if (fabsf(peak) < kWeightFloor) return {ToNibble(0, activation) * 0x01010101};
   int grid[4];
   uint32_t grid_squared = 0;
 #pragma unroll
@@ -98,7 +98,7 @@ __device__ Codes QuantizeInt4(const Quad& quad) {
       const int code = int4::Code(grid[i], level);
       dot += grid[i] * code;
       codes_squared += code * code;
-      bytes |= ToNibble(code) << 8 * i;
+      bytes |= ToNibble(code, activation) << 8 * i;
     }
     dot = __reduce_add_sync(kAllLanes, dot);
     const float fit = int4::Fit(dot, __reduce_add_sync(kAllLanes, codes_squared));
@@ -110,15 +110,39 @@ __device__ Codes QuantizeInt4(const Quad& quad) {
   return {best_bytes, int4::Scale(__reduce_add_sync(kAllLanes, grid_squared), best_dot, peak)};
 }
 
+// Of a source that is quantized already.
+__device__ Codes LoadCodes(const PackSource& source, int row, const Scheme& scheme) {
+  Codes codes = {};
+  if (row < source.rows) {
+    const size_t group = Product(row, gridDim.y) + blockIdx.y;
+    codes = {static_cast<const uint32_t*>(source.data)[group * kWarp + Lane()],
+             source.scales[group]};
+  }
+  const bool has_nan =
+      scheme.weight == Element::kE4m3 && __vcmpeq4(codes.bytes & 0x7f7f7f7f, 0x7f7f7f7f) != 0;
+  if (has_nan || !IsFinite(codes.scale)) *source.not_finite = 1;
+  if (scheme.weight != Element::kInt4) return codes;
+  uint32_t nibbles = 0;
+  for (int i = 0; i < 4; ++i) {
+    nibbles |= ToNibble(static_cast<int8_t>(codes.bytes >> 8 * i), scheme.activation) << 8 * i;
+  }
+  return {nibbles, codes.scale};
+}
+
 struct Target {
   MatrixShape shape;
   int part;
   std::byte* matrix;
 
-  template <class T>
-  __device__ void PutCodes(int output, T codes) const {
-    const size_t offset = CodeOffset(shape, PackedRow(shape, part, output), OwnColumn());
-    *reinterpret_cast<T*>(matrix + offset) = codes;
+  __device__ std::byte* CodeAt(int output, int i) const {
+    return matrix + CodeOffset(shape, PackedRow(shape, part, output), OwnColumn() + i);
+  }
+  __device__ void PutCodes(int output, uint32_t bytes) const {
+    if (!WidensWeights(shape.scheme)) {
+      *reinterpret_cast<uint32_t*>(CodeAt(output, 0)) = bytes;
+      return;
+    }
+    for (int i = 0; i < 4; ++i) *CodeAt(output, i) = static_cast<std::byte>(bytes >> 8 * i);
   }
   __device__ void PutScale(int output, float scale) const {
     const size_t offset = ScaleOffset(shape, PackedRow(shape, part, output), blockIdx.y);
@@ -129,8 +153,13 @@ struct Target {
 // Rows r and r + 8 share their bytes, so a warp takes both. The grid is runs of 16 rows, by groups.
 __global__ void PackInt4(const PackSource source, const Target target) {
   const int row = blockIdx.x * 2 * kWarps + WarpIndex();
-  const Codes low = QuantizeInt4(LoadQuad(source, row, target.shape.scheme.rotated));
-  const Codes high = QuantizeInt4(LoadQuad(source, row + 8, target.shape.scheme.rotated));
+  const Scheme& scheme = target.shape.scheme;
+  const auto codes_of = [&](int own) {
+    if (source.scales != nullptr) return LoadCodes(source, own, scheme);
+    return QuantizeInt4(LoadQuad(source, own, scheme.rotated), scheme.activation);
+  };
+  const Codes low = codes_of(row);
+  const Codes high = codes_of(row + 8);
   target.PutCodes(source.first_row + row, low.bytes | high.bytes << 4);
   target.PutScale(source.first_row + row, low.scale);
   target.PutScale(source.first_row + row + 8, high.scale);
@@ -142,6 +171,11 @@ __global__ void PackRows(const PackSource source, const Target target, const flo
   if (row >= source.rows) return;
   const MatrixShape& shape = target.shape;
   const int output = source.first_row + row;
+  if (source.scales != nullptr) {
+    const Codes codes = LoadCodes(source, row, shape.scheme);
+    target.PutCodes(output, codes.bytes);
+    return target.PutScale(output, codes.scale);
+  }
   const bool router = shape.role == MatrixRole::kRouter;
   const Quad quad = LoadQuad(source, row, !router && shape.scheme.rotated);
   const float* w = quad.values;
@@ -149,11 +183,12 @@ __global__ void PackRows(const PackSource source, const Target target, const flo
     auto* out = reinterpret_cast<float*>(target.matrix);
     for (int i = 0; i < 4; ++i) out[RouterIndex(shape.outputs(), output, OwnColumn() + i)] = w[i];
   } else if (shape.scheme.weight == Element::kBf16) {
-    target.PutCodes(output, uint2{PackBf16(w[0], w[1]), PackBf16(w[2], w[3])});
+    *reinterpret_cast<uint2*>(target.CodeAt(output, 0)) = {PackBf16(w[0], w[1]),
+                                                           PackBf16(w[2], w[3])};
   } else {
     const float peak = peaks[SpanIndex(shape.scheme.weight_span, row)];
-    const Scaling scaling = ScalingFor(Element::kE4m3, peak, kWeightFloor);
-    target.PutCodes(output, PackE4m3(w, scaling.multiplier));
+    const Scaling scaling = ScalingFor(shape.scheme.weight, peak, kWeightFloor);
+    target.PutCodes(output, PackCodes(shape.scheme.weight, w, scaling.multiplier));
     target.PutScale(output, scaling.scale);
   }
 }
@@ -161,6 +196,16 @@ __global__ void PackRows(const PackSource source, const Target target, const flo
 __global__ void PackFloats(const PackSource source, float* first) {
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row < source.rows) first[source.first_row + row] = Read(source, row, 0);
+}
+
+__global__ void ChecksumKernel(const uint64_t* words, size_t count, unsigned long long* sum) {
+  unsigned long long own = 0;
+#pragma unroll 4
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    own += DeriveKey(words[i], i);
+  }
+  for (int mask = 1; mask < kWarp; mask *= 2) own += __shfl_xor_sync(kAllLanes, own, mask);
+  if (Lane() == 0) atomicAdd(sum, own);
 }
 
 }  // namespace
@@ -175,7 +220,7 @@ void PackMatrix(const PackSource& source, const MatrixShape& shape, int part, st
   const Element weight = shape.role == MatrixRole::kRouter ? Element::kBf16 : shape.scheme.weight;
   const int rows_each = weight == Element::kInt4 ? 2 * kWarps : kWarps;
   const dim3 grid(CeilDiv(source.rows, rows_each), GroupsOf(source.columns));
-  if (weight == Element::kE4m3) {
+  if (source.scales == nullptr && (weight == Element::kE4m3 || weight == Element::kInt8)) {
     Check(cudaMemsetAsync(peaks, 0, PeakCount(source) * sizeof(float), stream));
     FindPeaks<<<grid, kWarps * kWarp, 0, stream>>>(source, shape.scheme, peaks);
   }
@@ -190,6 +235,14 @@ void PackMatrix(const PackSource& source, const MatrixShape& shape, int part, st
 void PackVector(const PackSource& source, float* first, cudaStream_t stream) {
   constexpr int kThreads = kWarps * kWarp;
   PackFloats<<<CeilDiv(source.rows, kThreads), kThreads, 0, stream>>>(source, first);
+  Check(cudaGetLastError());
+}
+
+void AddChecksum(std::span<const std::byte> bytes, unsigned long long* sum, cudaStream_t stream) {
+  constexpr size_t kThreads = 256;
+  const size_t words = bytes.size() / sizeof(uint64_t);
+  ChecksumKernel<<<std::min<size_t>(words / kThreads + 1, 1024), kThreads, 0, stream>>>(
+      reinterpret_cast<const uint64_t*>(bytes.data()), words, sum);
   Check(cudaGetLastError());
 }
 

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <span>
+
 #include "device/weights.h"
 
 namespace waybill::cuda {
@@ -10,7 +12,8 @@ namespace waybill::cuda {
 // Some rows of a tensor: in device memory, or random if there is no data.
 struct PackSource {
   DType dtype = DType::kBf16;
-  const void* data = nullptr;  // Starts at `first_row`.
+  const void* data = nullptr;     // Starts at `first_row`.
+  const float* scales = nullptr;  // If not null, both are as in QuantizedValues.
   RandomValues random;
   int first_row = 0;  // A multiple of 128, so that no scale spans two sources.
   int rows = 0;
@@ -27,5 +30,8 @@ void PackMatrix(const PackSource& source, const MatrixShape& shape, int part, st
 
 // Writes a source of one column to consecutive floats, of which `first` is that of row 0.
 void PackVector(const PackSource& source, float* first, cudaStream_t stream);
+
+// Adds Device::Checksum() of the bytes to `sum`.
+void AddChecksum(std::span<const std::byte> bytes, unsigned long long* sum, cudaStream_t stream);
 
 }  // namespace waybill::cuda

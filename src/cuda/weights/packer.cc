@@ -32,7 +32,8 @@ float ReadCode(const std::vector<std::byte>& bytes, const MatrixShape& shape, in
   if (shape.scheme.weight == Element::kBf16) return ToFloat(ReadAt<Bf16>(bytes, offset));
   const auto byte = ReadAt<uint8_t>(bytes, offset);
   if (shape.scheme.weight == Element::kE4m3) return FromE4m3(byte);
-  return static_cast<float>(FromNibble(byte >> (row / 8 % 2 * 4) & 15));
+  if (shape.scheme.weight == Element::kInt8) return static_cast<int8_t>(byte);
+  return static_cast<float>(FromNibble(byte >> (row / 8 % 2 * 4) & 15, shape.scheme.activation));
 }
 
 }  // namespace
@@ -43,6 +44,31 @@ Packer::Packer()
       peaks_(AllocateOnDevice(ArenaTag::kScratch, kPieceValues / kGroupSize * sizeof(float))),
       not_finite_(AllocatePinned(sizeof(int))) {}
 
+// Makes the source's rows readable on the device.
+void Packer::Fetch(const Values& values, PackSource& source) {
+  const auto upload = [&](const void* rows, size_t row_bytes, const Arena& to) {
+    Check(cudaMemcpyAsync(to.data(),
+                          static_cast<const std::byte*>(rows) + source.first_row * row_bytes,
+                          source.rows * row_bytes, cudaMemcpyHostToDevice, stream_.get()));
+    return to.data();
+  };
+  if (const auto* host = std::get_if<HostValues>(&values)) {
+    source.dtype = host->dtype;
+    source.data = upload(host->data, source.columns * SizeOf(host->dtype), *piece_);
+  } else if (const auto* shared = std::get_if<DeviceValues>(&values)) {
+    source.dtype = shared->dtype;
+    source.data = static_cast<const std::byte*>(shared->data) +
+                  Product(source.first_row, source.columns, SizeOf(shared->dtype));
+  } else if (const auto* quantized = std::get_if<QuantizedValues>(&values)) {
+    const size_t groups = GroupsOf(source.columns);
+    source.data = upload(quantized->codes, groups * kGroupSize, *piece_);
+    source.scales =
+        reinterpret_cast<const float*>(upload(quantized->scales, groups * sizeof(float), *peaks_));
+  } else {
+    source.random = std::get<RandomValues>(values);
+  }
+}
+
 bool Packer::PackInPieces(const Values& values, int rows, int columns,
                           const std::function<void(const PackSource&)>& pack) {
   PackSource source = {.columns = columns,
@@ -52,16 +78,7 @@ bool Packer::PackInPieces(const Values& values, int rows, int columns,
       static_cast<int>(kPieceValues / RoundUp(columns, kGroupSize) / kGroupSize * kGroupSize);
   for (; source.first_row < rows; source.first_row += piece_rows) {
     source.rows = std::min(piece_rows, rows - source.first_row);
-    if (const auto* host = std::get_if<HostValues>(&values)) {
-      const size_t row_bytes = columns * SizeOf(host->dtype);
-      Check(cudaMemcpyAsync(
-          piece_->data(), static_cast<const std::byte*>(host->data) + source.first_row * row_bytes,
-          source.rows * row_bytes, cudaMemcpyHostToDevice, stream_.get()));
-      source.dtype = host->dtype;
-      source.data = piece_->data();
-    } else {
-      source.random = std::get<RandomValues>(values);
-    }
+    Fetch(values, source);
     pack(source);
   }
   Check(cudaStreamSynchronize(stream_.get()));
@@ -81,6 +98,21 @@ bool Packer::Put(const Vector& vector, int first, int count, const Values& value
   return PackInPieces(values, count, 1, [&](const PackSource& source) {
     PackVector(source, vector.data + first, stream_.get());
   });
+}
+
+void Packer::Copy(std::span<const std::byte> from, std::byte* to) {
+  Check(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDeviceToDevice, stream_.get()));
+  Check(cudaStreamSynchronize(stream_.get()));
+}
+
+uint64_t Packer::Checksum(std::span<const std::byte> bytes) {
+  auto* on_device = reinterpret_cast<unsigned long long*>(peaks_->data());
+  uint64_t sum = 0;
+  Check(cudaMemsetAsync(on_device, 0, sizeof(sum), stream_.get()));
+  AddChecksum(bytes, on_device, stream_.get());
+  Check(cudaMemcpyAsync(&sum, on_device, sizeof(sum), cudaMemcpyDeviceToHost, stream_.get()));
+  Check(cudaStreamSynchronize(stream_.get()));
+  return sum;
 }
 
 size_t PackedBytes(const MatrixShape& shape) { return shape.count * BytesOfOne(shape); }

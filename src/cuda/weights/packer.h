@@ -17,8 +17,11 @@ class Packer {
 
   bool Put(const Matrix& matrix, int index, int part, const Values& values);
   bool Put(const Vector& vector, int first, int count, const Values& values);
+  void Copy(std::span<const std::byte> from, std::byte* to);
+  uint64_t Checksum(std::span<const std::byte> bytes);
 
  private:
+  void Fetch(const Values& values, PackSource& source);
   bool PackInPieces(const Values& values, int rows, int columns,
                     const std::function<void(const PackSource&)>& pack);
 

@@ -1,0 +1,33 @@
+// What a row starts from: its token's embedding and its position's turns. By a whole block.
+#pragma once
+
+#include "cuda/rows/residual.cuh"
+
+namespace waybill::cuda {
+
+__device__ inline Piece LoadEmbedding(const Matrix& table, TokenId token) {
+  if (!HoldsPiece(table.shape.inputs)) return {};
+  const auto chunk = [&](int half) {
+    const int input = threadIdx.x * kPieceSize + half * 8;
+    return *reinterpret_cast<const uint4*>(table.data + CodeOffset(table.shape, token, input));
+  };
+  return Widen({{chunk(0), chunk(1)}});
+}
+
+__device__ inline void WriteTurns(const Turns& turns, int row, int position) {
+  for (int pair = threadIdx.x; pair < turns.pairs; pair += blockDim.x) {
+    float sine, cosine;
+    sincosf(static_cast<float>(position) * turns.frequencies[pair], &sine, &cosine);
+    turns.values[row * turns.pairs + pair] = {cosine * turns.magnitude, sine * turns.magnitude};
+  }
+}
+
+// By the whole grid.
+__device__ inline void Clear(std::span<int> counts) {
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < counts.size();
+       i += gridDim.x * blockDim.x) {
+    counts.data()[i] = 0;
+  }
+}
+
+}  // namespace waybill::cuda
