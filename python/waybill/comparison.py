@@ -32,9 +32,7 @@ class Mismatch:
             )
         if self.logprobs is not None:
             server, trainer = self.logprobs
-            text += (
-                f"; the next token has the log-probabilities {server:.4f} and {trainer:.4f}"
-            )
+            text += f"; the next token has the log-probabilities {server:.4f} and {trainer:.4f}"
         return text
 
 

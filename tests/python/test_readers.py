@@ -138,3 +138,17 @@ def test_damage_is_an_error_and_nothing_is_run(stored, tmp_path, capsys, file, d
 def test_importing_needs_only_numpy():
     code = "import sys, waybill; assert not {'torch', 'redis', 'p2pstore'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT / "python", check=True)
+
+
+def test_a_trace_that_is_replaced_while_it_is_read_is_read_again(stored, tmp_path):
+    copy = shutil.copytree(stored, tmp_path / "copy")
+
+    class Interrupted(LocalStore):
+        def record(self, key):
+            record = super().record(key)
+            if record["rows"] > 2:
+                with serve(*replay_flags(copy)) as server:
+                    server.post(COMPLETIONS, user=key, prompt=[3, 4], max_tokens=1)
+            return record
+
+    assert Interrupted(copy).read("sum").shape == (2, 3, 3)
