@@ -61,8 +61,7 @@ class Reception {
                         "node, with the same --ips and --rendezvous-port",
                         fmt::join(absent, ", "), kTimeoutsToArrive));
       }
-      Wait(deadline);
-      for (Caller& caller : callers_) Hear(caller);
+      HearCallers(deadline);
       callers_.remove_if([](const Caller& caller) { return !caller.channel.open(); });
       TakeCall();
     }
@@ -87,10 +86,14 @@ class Reception {
     return absent;
   }
 
-  void Wait(Instant deadline) const {
+  void HearCallers(Instant deadline) {
     std::vector<pollfd> watched = {{.fd = listener_.number(), .events = POLLIN}};
     for (const Caller& caller : callers_) watched.push_back(caller.channel.interest());
     Poll(watched, deadline);
+    size_t index = 0;
+    for (Caller& caller : callers_) {
+      if (watched[++index].revents != 0) Hear(caller);
+    }
   }
 
   void TakeCall() {

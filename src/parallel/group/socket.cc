@@ -23,6 +23,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kRetryInterval(50);
 constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kBacklog = 4096;  // Older headers have a SOMAXCONN of 128.
 
 using Address = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
@@ -92,7 +93,7 @@ Descriptor Listen(const std::string& host, int port) {
   const Address address = Resolve(host, port);
   Descriptor listener = OpenSocket(address);
   if (listener) TurnOn(listener, SOL_SOCKET, SO_REUSEADDR);
-  if (Bind(listener, address) && listen(listener.number(), SOMAXCONN) == 0) return listener;
+  if (Bind(listener, address) && listen(listener.number(), kBacklog) == 0) return listener;
   throw ConfigError(fmt::format(
       "rank 0 cannot listen on port {} of {}: {}; choose another --rendezvous-port, and put node "
       "0's own address first in --ips",

@@ -53,7 +53,7 @@ bool Group::Listen(Instant until) {
     channel.Flush();
     if (channel.Receive()) silences_[from] = {};
     while (auto frame = channel.TakeFrame()) frames.push_back(std::move(*frame));
-    const bool lost = !channel.open();
+    const bool lost = !channel.open() && !leave_by_;  // A farewell is answered by hanging up.
     lock.unlock();
     for (const std::string& frame : frames) Take(from, frame);
     if (lost) Announce(fmt::format("rank {} has gone: its connection closed", from));
