@@ -188,6 +188,7 @@ void LocalEngine::RunThread() {
     const Step no_rows;
     for (bool last = false; !last;) {
       const bool stopping = TakeRequests();
+      pace_.group().Check();  // The aborts that follow a failure must not hide it.
       if (!updates_.empty()) PublishAndDeliver();
       const Step& step = scheduler_.Idle() ? no_rows : scheduler_.Plan();
       Round round = pace_.Next(LoadOf(step), stopping);
