@@ -1,17 +1,13 @@
-"""Runs `waybill serve` for a benchmark."""
+"""Runs `waybill serve` for a benchmark, with the Python package of this clone."""
 
-import re
-import subprocess
 import sys
-import threading
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
 
-STOP_SECONDS = 120  # For the server to write its last traces.
+import waybill
 
 
 class BenchError(Exception):
@@ -21,33 +17,13 @@ class BenchError(Exception):
 @contextmanager
 def serve(program: Path, arguments: list[str]) -> Iterator[str]:
     """Gives the URL of a healthy server, whose log goes to standard error."""
-    command = [str(program), "serve", *arguments, "--port", "0"]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace")
     try:
-        assert process.stderr
-        url = _find_url(process.stderr)
-        threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
-        while httpx.get(f"{url}/health", timeout=None, trust_env=False).status_code != 200:
-            time.sleep(0.1)
-        yield url
+        server = waybill.serve(*arguments, program=program, echo=sys.stderr)
+    except waybill.ServerError as error:
+        raise BenchError(error) from error
+    try:
+        yield server.url
     finally:
-        _stop(process)
-
-
-def _find_url(log: Iterable[str]) -> str:
-    for line in log:
-        sys.stderr.write(line)
-        if found := re.search(r"listening on (http://\S+:\d+)", line):
-            return found[1]
-    raise BenchError("the server did not start; its log is above")
-
-
-def _stop(process: subprocess.Popen[str]) -> None:
-    process.terminate()
-    try:
-        process.wait(STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-    if process.returncode != 0:
-        raise BenchError(f"the server ended with status {process.returncode}; its log is above")
+        status = server.stop()
+    if status != 0:
+        raise BenchError(f"the server ended with status {status}; its log is above")

@@ -1,16 +1,15 @@
 """Runs `waybill serve` for the length of a `with` block."""
 
-import re
 import subprocess
-import threading
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from os import PathLike, environ
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import httpx
+import waybill
+from waybill.server import spawn
 
 from harness.locations import program
 
@@ -20,21 +19,12 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 600  # Ends a hung test. Long enough for a large model on a busy machine.
 
 
-class Server:
+class Server(waybill.Server):
     """A running server: `url`, `process`, its `log`, and the clients `http` and `openai`."""
 
     def __init__(self, process: subprocess.Popen[str]) -> None:
-        self.process = process
-        self.url = ""
+        super().__init__(process)
         self.http = httpx.Client(timeout=PATIENCE_SECONDS, trust_env=False)
-        self._lines: list[str] = []
-        self._listening_or_gone = threading.Event()
-        self._reader = threading.Thread(target=self._read_log, daemon=True)
-        self._reader.start()
-
-    @property
-    def log(self) -> str:
-        return "".join(self._lines)
 
     @cached_property
     def openai(self) -> "openai.OpenAI":
@@ -50,41 +40,9 @@ class Server:
         assert response.status_code == 200, f"{response.status_code}: {response.text}"
         return response.json()
 
-    def wait_until_healthy(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        self._listening_or_gone.wait(PATIENCE_SECONDS)
+    def wait_until_healthy(self, timeout: float = PATIENCE_SECONDS) -> None:
+        super().wait_until_healthy(timeout)
         self.http.base_url = self.url
-        while not (self.url and self._is_healthy()):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.stop()
-                raise RuntimeError(f"the server did not start (exit {self.process.returncode})")
-            time.sleep(0.05)
-
-    def stop(self) -> int:
-        """Sends SIGTERM and returns the exit status. The log is then whole."""
-        self.process.terminate()
-        try:
-            self.process.wait(60)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-        self._reader.join()
-        return self.process.returncode
-
-    def _is_healthy(self) -> bool:
-        try:
-            return self.http.get("/health").status_code == 200
-        except httpx.TransportError:
-            return False
-
-    def _read_log(self) -> None:
-        with self.process.stderr as stream:
-            for line in stream:
-                self._lines.append(line)
-                if found := re.search(r"listening on (http://\S+:\d+)", line):
-                    self.url = found[1]
-                    self._listening_or_gone.set()
-        self._listening_or_gone.set()
 
 
 @contextmanager
@@ -93,22 +51,9 @@ def serve(*args: str | int | PathLike, env: Mapping[str, str] | None = None) -> 
 
     An exception that leaves the block carries the server's log.
     """
-    server = Server(
-        subprocess.Popen(
-            [program(), "serve", *map(str, args), "--port", "0"],
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            env={**environ, **(env or {})},
-            encoding="utf-8",
-            errors="replace",
-        )
-    )
-    try:
-        server.wait_until_healthy()
-        yield server
-    except Exception as error:
-        error.add_note(f"The server's log:\n{server.log}")
-        raise
-    finally:
-        server.http.close()
-        server.stop()
+    with Server(spawn([program(), "serve", *args, "--port", 0], env)) as server:
+        try:
+            server.wait_until_healthy()
+            yield server
+        finally:
+            server.http.close()

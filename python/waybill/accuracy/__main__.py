@@ -87,8 +87,7 @@ def _run(options: argparse.Namespace, server_flags: Sequence[str]) -> Iterator[C
 
     with tempfile.TemporaryDirectory() as scratch:
         store = Path(scratch, "traces")
-        command = [options.program, "serve", options.model, *server_flags]
-        with serving(command, store, Path(scratch, "log")) as url:
+        with serving(options.program, [options.model, *server_flags], store) as url:
             rollouts = Client(url, store, options.max_tokens).collect(prompts, options.samples)
         if options.save_baseline:
             _save_chats(store, options.save_baseline)

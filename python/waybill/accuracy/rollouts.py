@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -16,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from waybill import LocalStore, Trace
+from waybill import LocalStore, ServerError, Trace, serve
 
 # The rollout ids of FastDeploy's two chats, and whether each is streamed.
 CHATS = {"r3_chat_completion_stream": True, "r3_chat_completion_nonstream": False}
@@ -117,20 +115,16 @@ class Client:
 
 
 @contextmanager
-def serving(command: Sequence[str], store: Path, log: Path) -> Iterator[str]:
-    """Runs `waybill serve` on a free port, and yields its URL. Requests wait for the weights."""
+def serving(program: str, arguments: Sequence[str], store: Path) -> Iterator[str]:
+    """Runs `waybill serve` with its traces in `store`, and yields its URL."""
     config = {"enable_routing_replay": True, "local_store_dir": str(store), "pad_to_max_len": False}
-    flags = ["--port=0", "--log-level=info", "--routing-replay-config", json.dumps(config)]
-    with log.open("wb") as sink, subprocess.Popen([*command, *flags], stderr=sink) as server:
+    try:
+        server = serve(*arguments, "--routing-replay-config", json.dumps(config), program=program)
+    except ServerError as error:
+        raise SuiteError(error) from error
+    with server:
         try:
-            while not (found := re.search(rb"listening on (http://\S+:\d+)\s", log.read_bytes())):
-                if server.poll() is not None:
-                    raise SuiteError("the server did not start")
-                time.sleep(0.05)
-            yield found[1].decode()
+            yield server.url
         except (SuiteError, OSError) as error:
-            server.terminate()
-            server.wait()
-            raise SuiteError(f"{error}. Its log:\n{log.read_text(errors='replace')}") from error
-        finally:
-            server.terminate()
+            server.stop()
+            raise SuiteError(f"{error}. Its log:\n{server.log}") from error
