@@ -111,7 +111,7 @@ def check_baseline(rollouts: Rollouts, baseline: LocalStore) -> Iterator[Check]:
         if expected.shape != actual.shape:
             yield False, f"baseline: {name} has the shape {actual.shape}, not {expected.shape}"
         else:
-            least = overlap(expected, actual).min()
+            least = float(overlap(expected, actual).min())
             yield least >= BASELINE_OVERLAP, f"baseline: {name} overlaps by {least:.4f} at least"
 
 
