@@ -69,6 +69,10 @@ void PageCache::Withdraw(PageId page) {
   entry.routes.reset();
 }
 
+void PageCache::WithdrawAll() {
+  for (PageId page = 0; page < size(); ++page) Withdraw(page);
+}
+
 uint32_t PageCache::BucketOf(const PageKey& key) const {
   const uint64_t past =
       key.parent == kNoPage ? XXH3_64bits(key.salt.data(), key.salt.size()) : SerialOf(key.parent);

@@ -47,6 +47,8 @@ class PageCache {
   void Publish(PageId page, const PageKey& key, std::shared_ptr<const RouteBlock> routes);
   // Makes a page unfindable, and with it all that follow it. Requires that it is held.
   void Withdraw(PageId page);
+  // Of every page, held or not. Takes linear time.
+  void WithdrawAll();
   // Those given to Publish().
   const std::shared_ptr<const RouteBlock>& routes(PageId page) const { return pages_[page].routes; }
 

@@ -108,6 +108,17 @@ HttpReply HttpClient::Get(const std::string& url, uint64_t offset, const BodySin
   return Perform(url, offset, sink);
 }
 
+HttpReply HttpClient::PostJson(const std::string& url, const std::string& json) {
+  const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
+      curl_slist_append(nullptr, "Content-Type: application/json"), curl_slist_free_all);
+  curl_easy_setopt(curl_.get(), CURLOPT_HTTPGET, 1L);  // Undoes a Head().
+  curl_easy_setopt(curl_.get(), CURLOPT_COPYPOSTFIELDS, json.c_str());
+  curl_easy_setopt(curl_.get(), CURLOPT_HTTPHEADER, headers.get());
+  HttpReply reply = Perform(url, 0, [](uint64_t, std::string_view) {});
+  curl_easy_setopt(curl_.get(), CURLOPT_HTTPHEADER, nullptr);
+  return reply;
+}
+
 HttpReply HttpClient::Perform(const std::string& url, uint64_t offset, const BodySink& sink) {
   CURL* curl = curl_.get();
   Transfer transfer = {.curl = curl, .sink = &sink, .requested_offset = offset};
@@ -123,6 +134,9 @@ HttpReply HttpClient::Perform(const std::string& url, uint64_t offset, const Bod
   HttpReply reply = {.failure = code == CURLE_OK ? "" : curl_easy_strerror(code),
                      .headers = ReceivedHeaders(curl)};
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status);
+  char* address = nullptr;
+  curl_easy_getinfo(curl, CURLINFO_LOCAL_IP, &address);
+  if (address != nullptr) reply.own_address = address;
   return reply;
 }
 

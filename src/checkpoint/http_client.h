@@ -14,6 +14,7 @@ struct HttpReply {
   long status = 0;      // Of the last response.
   // By lower-case name. Where redirects repeat a header, the last value stands.
   std::map<std::string, std::string> headers;
+  std::string own_address;  // Of this end of the connection.
 
   bool Succeeded() const { return failure.empty() && status / 100 == 2; }
   std::string Header(const std::string& name) const;  // Empty if absent.
@@ -33,6 +34,8 @@ class HttpClient {
   HttpReply Head(const std::string& url);
   // Asks for the bytes from `offset` on, but the server may send them all.
   HttpReply Get(const std::string& url, uint64_t offset, const BodySink& sink);
+  // Drops the response's body.
+  HttpReply PostJson(const std::string& url, const std::string& json);
 
  private:
   HttpReply Perform(const std::string& url, uint64_t offset, const BodySink& sink);

@@ -14,9 +14,9 @@
 namespace waybill {
 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-OpenFile::OpenFile(std::filesystem::path path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (descriptor_ < 0) ThrowUnreadable(path_, errno);
+OpenFile::OpenFile(const std::filesystem::path& path, std::filesystem::path shown)
+    : path_(std::move(shown)), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) ThrowUnreadable(path, errno);
   version_ = CurrentVersion();
   if (version_.regular) return;
   close(descriptor_);

@@ -13,7 +13,9 @@ namespace waybill {
 class OpenFile {
  public:
   // Follows links. Throws FileError.
-  explicit OpenFile(std::filesystem::path path);
+  explicit OpenFile(const std::filesystem::path& path) : OpenFile(path, path) {}
+  // Once it is open, path() and messages give `shown`.
+  OpenFile(const std::filesystem::path& path, std::filesystem::path shown);
   ~OpenFile();
   OpenFile(const OpenFile&) = delete;
   OpenFile& operator=(const OpenFile&) = delete;

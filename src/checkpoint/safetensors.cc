@@ -176,7 +176,10 @@ void StoredTensor::Read(std::byte* destination) const {
 }
 
 StoredTensors OpenSafetensors(const fs::path& path) {
-  const auto file = std::make_shared<const OpenFile>(path);
+  return OpenSafetensors(std::make_shared<const OpenFile>(path));
+}
+
+StoredTensors OpenSafetensors(const std::shared_ptr<const OpenFile>& file) {
   const uint64_t length = ReadHeaderLength(*file);
   const uint64_t data_start = sizeof length + length;
   const json header = ReadHeader(*file, length);

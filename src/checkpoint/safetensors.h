@@ -36,6 +36,7 @@ using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
 // Reads one file's header, and checks that its tensors are floats that fill the rest exactly.
 // Throws FileError.
 StoredTensors OpenSafetensors(const std::filesystem::path& path);
+StoredTensors OpenSafetensors(const std::shared_ptr<const OpenFile>& file);
 
 // The tensors of model.safetensors or, without it, of the shards that model.safetensors.index.json
 // lists. No other file counts. Throws FileError.

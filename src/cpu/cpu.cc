@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 
 #include "base/errors.h"
 #include "cpu/executor.h"
@@ -15,6 +16,7 @@ namespace waybill::cpu {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr size_t kPieceBytes = 1 << 20;
 
 void CheckAtMost(std::string_view what, int value, int most) {
   if (value <= most) return;
@@ -93,7 +95,38 @@ class CpuDevice final : public Device {
     return cpu::Unpack(PackedMatrix(matrix), index, part);
   }
 
+  void Copy(std::span<const std::byte> from, std::byte* to) override {
+    ForEachPiece(from.size(), [&](size_t first, size_t end) {
+      std::memcpy(to + first, &from[first], end - first);
+    });
+  }
+
+  uint64_t Checksum(std::span<const std::byte> bytes) override {
+    std::atomic<uint64_t> total = 0;
+    ForEachPiece(bytes.size(), [&](size_t first, size_t end) {
+      uint64_t sum = 0;
+      for (uint64_t word = 0; first < end; first += sizeof word) {
+        std::memcpy(&word, &bytes[first], sizeof word);
+        sum += DeriveKey(word, first / sizeof word);
+      }
+      total += sum;
+    });
+    return total;
+  }
+
+  std::unique_ptr<Arena> OpenShared(std::span<const std::byte> /*handle*/) override {
+    throw RequestError("handle",
+                       "this server runs on the CPU, so it cannot open a CUDA IPC handle; send "
+                       "the tensors from host memory");
+  }
+
  private:
+  void ForEachPiece(size_t bytes, const auto& body) {
+    pool_.For(static_cast<int>(CeilDiv(bytes, kPieceBytes)), [&](int piece, int /*thread*/) {
+      body(piece * kPieceBytes, std::min(bytes, (piece + 1) * kPieceBytes));
+    });
+  }
+
   Kernels kernels_;
   ThreadPool pool_;
   int sharers_;

@@ -26,6 +26,8 @@ class CpuExecutor final : public Executor, private Operations {
   void Disconnect() override;
   void Bind(const Arena& cache, Pass pass) override;
   StepResult Run(const Step& step) override;
+  void Release() override { arena_.Release(/*keep=*/false); }
+  void Restore() override { arena_.Restore(); }
   std::vector<float> ReadLogits() override;
   std::vector<float> ReadResidual() override;
   std::vector<float> ReadDraftLogits() override;

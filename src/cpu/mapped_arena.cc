@@ -48,4 +48,9 @@ MappedArena::MappedArena(ArenaTag tag, size_t bytes) : data_(Map(tag, bytes)), s
 
 MappedArena::~MappedArena() { munmap(data_, MappedBytes(size_)); }
 
+void MappedArena::Release(bool keep) {
+  // Locked pages cannot be dropped.
+  if (!keep && madvise(data_, size_, MADV_DONTNEED) != 0) std::fill_n(data_, size_, std::byte{0});
+}
+
 }  // namespace waybill::cpu

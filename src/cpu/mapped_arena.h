@@ -15,6 +15,9 @@ class MappedArena final : public Arena {
 
   std::byte* data() const override { return data_; }
   size_t size() const override { return size_; }
+  // What is kept stays where it is, since that is host memory.
+  void Release(bool keep) override;
+  void Restore() override {}
 
  private:
   std::byte* data_;

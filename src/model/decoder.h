@@ -32,6 +32,10 @@ class Decoder {
   // The Pass of every step. With a draft layer, each step must name its rows' successors.
   void Forward(Operations& operations) const;
 
+  // For updates, and for releasing memory.
+  Arena& arena() const { return *arena_; }
+  const WeightTable& table() const { return table_; }
+
  private:
   Device& device_;
   std::unique_ptr<Arena> arena_;

@@ -24,14 +24,8 @@ struct Source {
   StoredTensor values;
 };
 
-// ERNIE stores its router's bias as [1, experts].
-std::span<const int64_t> WithoutLeadingOnes(std::span<const int64_t> shape) {
-  while (!shape.empty() && shape.front() == 1) shape = shape.subspan(1);
-  return shape;
-}
-
 void CheckShape(const TensorEntry& entry, const StoredTensor& stored) {
-  if (std::ranges::equal(WithoutLeadingOnes(entry.shape), WithoutLeadingOnes(stored.shape))) return;
+  if (entry.Takes(stored.shape)) return;
   const bool transposed = std::equal(entry.shape.rbegin(), entry.shape.rend(), stored.shape.begin(),
                                      stored.shape.end());
   throw FileError(fmt::format(
@@ -158,11 +152,12 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
   size_t largest = 0;
   size_t total = 0;
   for (size_t slot = 0; slot < slots.size(); ++slot) {
-    if (!slots[slot].held()) continue;
+    if (!slots[slot].held() || sources[slot].name.empty()) continue;
     held.push_back(slot);
     largest = std::max(largest, RoundUp(sources[slot].values.bytes(), sizeof(float)));
     total += sources[slot].values.bytes();
   }
+  if (held.empty()) return;
   const auto buffers = std::make_unique_for_overwrite<std::byte[]>(2 * largest);
   const auto start_reading = [&](size_t turn) {
     return std::async(std::launch::async, [&, turn] {
@@ -186,6 +181,14 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
   }
 }
 
+void Fill(std::span<const Source> sources, const WeightTable& table, Device& device,
+          std::vector<bool>& filled) {
+  for (size_t slot = 0; slot < sources.size(); ++slot) {
+    if (!sources[slot].name.empty()) filled[slot] = true;
+  }
+  CopyAll(sources, table.slots, device);
+}
+
 }  // namespace
 
 void LoadWeights(const fs::path& folder, const fs::path& draft_folder, const WeightTable& table,
@@ -198,6 +201,20 @@ void LoadWeights(const fs::path& folder, const fs::path& draft_folder, const Wei
   CheckDraft(apart ? draft_folder : folder, table, sources);
   WarnOfUnused(table, stored);
   CopyAll(sources, table.slots, device);
+}
+
+void UpdateWeights(const fs::path& folder, const WeightTable& table, Device& device,
+                   std::vector<bool>& filled) {
+  StoredTensors stored = OpenCheckpoint(folder);
+  const std::vector<Source> sources = TakeSources(table, stored, stored);
+  CheckTarget(folder, table, stored, sources);
+  WarnOfUnused(table, stored);
+  Fill(sources, table, device, filled);
+}
+
+void UpdateWeights(StoredTensors tensors, const WeightTable& table, Device& device,
+                   std::vector<bool>& filled) {
+  Fill(TakeSources(table, tensors, tensors), table, device, filled);
 }
 
 }  // namespace waybill

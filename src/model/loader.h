@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <vector>
 
+#include "checkpoint/safetensors.h"
 #include "device/device.h"
 #include "model/weight_table.h"
 
@@ -11,5 +13,12 @@ namespace waybill {
 // values in host memory: one is read while the device packs the other.
 void LoadWeights(const std::filesystem::path& folder, const std::filesystem::path& draft_folder,
                  const WeightTable& table, Device& device);
+
+// For an update. Both set `filled` for the slots that they reach, after the checks and before any
+// weight is written. A folder may lack the draft layer's tensors, and a list may lack any.
+void UpdateWeights(const std::filesystem::path& folder, const WeightTable& table, Device& device,
+                   std::vector<bool>& filled);
+void UpdateWeights(StoredTensors tensors, const WeightTable& table, Device& device,
+                   std::vector<bool>& filled);
 
 }  // namespace waybill

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <initializer_list>
 #include <utility>
@@ -26,6 +27,12 @@ RandomValues DummyMatrix(const Matrix& matrix, float gain) {
 }
 
 std::string LayerPrefix(int layer) { return fmt::format("model.layers.{}.", layer); }
+
+// ERNIE stores its router's bias as [1, experts].
+std::span<const int64_t> WithoutLeadingOnes(std::span<const int64_t> shape) {
+  while (!shape.empty() && shape.front() == 1) shape = shape.subspan(1);
+  return shape;
+}
 
 using PartNames = std::initializer_list<std::string_view>;
 
@@ -190,6 +197,10 @@ bool Slot::Put(Device& device, const Values& values) const {
   }
   const auto& [matrix, index, part] = std::get<MatrixPart>(place);
   return device.Put(matrix, index, part, values) && (!copy || device.Put(copy, 0, 0, values));
+}
+
+bool TensorEntry::Takes(std::span<const int64_t> given) const {
+  return std::ranges::equal(WithoutLeadingOnes(shape), WithoutLeadingOnes(given));
 }
 
 WeightTable MakeWeightTable(const ModelConfig& config, const DecoderWeights& weights) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -45,6 +46,9 @@ struct TensorEntry {
   std::vector<int64_t> shape;
   size_t first_slot = 0;
   size_t slots = 1;
+
+  // Whether values of that shape fit it.
+  bool Takes(std::span<const int64_t> given) const;
 };
 
 // A slot may be reached by several tensors, such as one expert's and that of all experts fused.

@@ -24,6 +24,7 @@ int PagesFor(int positions) { return CeilDiv(positions, kPageTokens); }
 
 void Pager::Claim(const Sequence& sequence) {
   const Residence& residence = sequence.residence();
+  if (sequence.outdated()) return;
   if (!prefix_caching_ || residence.sealed_pages == sequence.size() / kPageTokens) return;
   claims_.push_back(KeyOf(sequence, residence.pages, residence.sealed_pages));
 }
@@ -97,7 +98,7 @@ void Pager::Settle(Sequence& sequence, std::vector<PageCopy>& copies) {
   if (residence.computed > 0 && residence.computed % kPageTokens == 0) {
     residence.computed -= sequence.lookahead();
   }
-  ++job.resident_choices;
+  if (!sequence.outdated()) ++job.resident_choices;
   ++resident_sequences_;
 }
 
@@ -114,6 +115,7 @@ void Pager::Reserve(Sequence& sequence, int slots) {
 }
 
 void Pager::Share(Sequence& sequence) {
+  if (sequence.outdated()) return;
   if (prefix_caching_) Seal(sequence);
   ScheduledJob& job = sequence.job();
   const Residence& residence = sequence.residence();
@@ -146,11 +148,16 @@ void Pager::Withdraw(const Sequence& sequence) {
   for (PageId page : sequence.residence().pages) cache_.Withdraw(page);
 }
 
+void Pager::Outdate(Sequence& sequence) {
+  if (sequence.resident() && !sequence.outdated()) --sequence.job().resident_choices;
+  sequence.MarkOutdated();
+}
+
 void Pager::Evict(Sequence& sequence) {
   if (!sequence.resident()) return;
   ReleaseAll(sequence.residence().pages);
   sequence.residence() = {};
-  --sequence.job().resident_choices;
+  if (!sequence.outdated()) --sequence.job().resident_choices;
   --resident_sequences_;
 }
 

@@ -35,6 +35,9 @@ class Pager {
   void Share(Sequence& sequence);
   // Keeps anyone from finding the sequence's pages again.
   void Withdraw(const Sequence& sequence);
+  void WithdrawAll() { cache_.WithdrawAll(); }
+  // From now on the sequence shares none of its pages.
+  void Outdate(Sequence& sequence);
   void Evict(Sequence& sequence);
   // False if there was none.
   bool DropStem(ScheduledJob& job);

@@ -21,6 +21,9 @@ constexpr int kMaxStopTokens = 4096;
 constexpr int kMaxProbes = 4096;
 constexpr int kMaxCacheSaltBytes = 1024;
 
+// That of the weights that are loaded at the start.
+constexpr const char* kFirstWeightVersion = "0";
+
 struct TokenBias {
   TokenId token = 0;
   float bias = 0;  // -inf forbids the token.
@@ -67,7 +70,7 @@ struct Request {
   LogprobOptions logprobs;
   std::string cache_salt;  // Only requests with equal salts share pages.
   bool trace = false;
-  // If false, a choice sends at most two updates: its first token, then all the rest.
+  // If false, a choice sends its first token, and then the rest at its end or when weights change.
   bool stream = true;
 };
 
@@ -117,6 +120,7 @@ struct Update {
   // With `finish`, if it was asked for, the whole prompt was run and nothing failed. It has a row
   // for each token of the prompt and the output but the last.
   std::optional<Trace> trace;
+  std::string weight_version;  // Under which `tokens` were drawn.
 };
 
 }  // namespace waybill

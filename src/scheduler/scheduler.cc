@@ -30,6 +30,36 @@ void Scheduler::Interrupt(RequestId id, const Finish& finish, std::vector<Update
   RemoveFinished();
 }
 
+void Scheduler::InterruptAll(const Finish& finish, std::vector<Update>& updates) {
+  for (auto& [id, job] : jobs_) EndChoices(job, finish, updates);
+  RemoveFinished();
+}
+
+void Scheduler::Retract() {
+  DropStems();
+  for (const auto& sequence : active_) pager_.Evict(*sequence);
+}
+
+void Scheduler::NoteNewWeights() {
+  DropStems();
+  FlushCache();
+  for (auto& sequence : active_) {
+    if (sequence->generated() > 0) {
+      pager_.Outdate(*sequence);
+    } else {
+      pager_.Evict(*sequence);
+      sequence = MakeSequence(sequence->job(), sequence->choice());
+    }
+  }
+}
+
+void Scheduler::SetWeightVersion(std::string version, std::vector<Update>& updates) {
+  for (const auto& sequence : active_) {
+    if (sequence->has_unsent_tokens()) Send(sequence->TakeUpdate(), updates);
+  }
+  weight_version_ = std::move(version);
+}
+
 SchedulerStats Scheduler::Stats() const {
   SchedulerStats stats = totals_;
   stats.queued_requests = static_cast<int>(queue_.size());
@@ -132,11 +162,14 @@ bool Scheduler::ActivateNextChoice() {
   if (admission_held_) return false;
   if (queue_.empty() || std::ssize(active_) == options_.limits.ranges) return false;
   ScheduledJob& job = *queue_.begin()->second;
-  active_.push_back(std::make_unique<Sequence>(job, job.sequences_made++,
-                                               RouteRecord(options_.moe_layers, options_.top_k),
-                                               options_.limits.context, options_.speculation));
+  active_.push_back(MakeSequence(job, job.sequences_made++));
   if (job.sequences_made == job.request.n) queue_.erase(queue_.begin());
   return true;
+}
+
+std::unique_ptr<Sequence> Scheduler::MakeSequence(ScheduledJob& job, int choice) const {
+  return std::make_unique<Sequence>(job, choice, RouteRecord(options_.moe_layers, options_.top_k),
+                                    options_.limits.context, options_.speculation);
 }
 
 void Scheduler::NoteStart(const Sequence& sequence) {
@@ -222,8 +255,13 @@ void Scheduler::CountDrafts(Sequence& sequence, int proposed, int accepted) {
   }
 }
 
+void Scheduler::Send(Update update, std::vector<Update>& updates) const {
+  update.weight_version = weight_version_;
+  updates.push_back(std::move(update));
+}
+
 void Scheduler::Report(Sequence& sequence, std::vector<Update>& updates) {
-  if (sequence.HasUpdate()) updates.push_back(sequence.TakeUpdate());
+  if (sequence.HasUpdate()) Send(sequence.TakeUpdate(), updates);
   if (!sequence.finished()) return;
   pager_.Evict(sequence);
   --open_choices_;
@@ -238,10 +276,10 @@ void Scheduler::EndChoices(ScheduledJob& job, const Finish& finish, std::vector<
   }
   if (queue_.erase(job.id) == 0) return;
   for (int choice = job.sequences_made; choice < job.request.n; ++choice) {
-    updates.push_back({.request = job.id,
+    Send({.request = job.id,
                        .choice = choice,
                        .cached_tokens = job.cached_tokens.value_or(0),
-                       .finish = finish});
+.finish = finish}, updates);
   }
   open_choices_ -= job.open_choices;
   ended_jobs_.push_back(job.id);

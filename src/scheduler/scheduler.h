@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "device/step.h"
@@ -57,6 +58,17 @@ class Scheduler {
   void Submit(RequestId id, CheckedRequest request);
   // Ends the request's open choices, if it has any.
   void Interrupt(RequestId id, const Finish& finish, std::vector<Update>& updates);
+  void InterruptAll(const Finish& finish, std::vector<Update>& updates);
+
+  // Takes every sequence's pages. They keep their records, and recompute when they next run.
+  void Retract();
+  // No page that exists now will be found again.
+  void FlushCache() { pager_.WithdrawAll(); }
+  // The weights have changed. Choices with output keep it and their pages, and the others start
+  // again. Nothing that the old weights computed reaches another choice.
+  void NoteNewWeights();
+  // Names the weights from now on, after sending the tokens that were drawn under the last name.
+  void SetWeightVersion(std::string version, std::vector<Update>& updates);
 
   // While held, no further choice gets its turn. Those that have had it run to their ends.
   void HoldAdmission(bool held) { admission_held_ = held; }
@@ -83,12 +95,14 @@ class Scheduler {
   bool AddResidents();
   void StartOthers();
   bool ActivateNextChoice();
+  std::unique_ptr<Sequence> MakeSequence(ScheduledJob& job, int choice) const;
   void NoteStart(const Sequence& sequence);
 
   void CommitEntry(const StepPlan::Entry& entry, const StepResult& result,
                    std::vector<Update>& updates);
   std::optional<int> TakeDraws(const StepPlan::Entry& entry, const StepResult& result);
   void CountDrafts(Sequence& sequence, int proposed, int accepted);
+  void Send(Update update, std::vector<Update>& updates) const;
   void Report(Sequence& sequence, std::vector<Update>& updates);
   void EndChoices(ScheduledJob& job, const Finish& finish, std::vector<Update>& updates);
   void RemoveFinished();
@@ -106,6 +120,7 @@ class Scheduler {
   std::vector<RequestId> ended_jobs_;
   int open_choices_ = 0;
   bool admission_held_ = false;
+  std::string weight_version_ = kFirstWeightVersion;
   SchedulerStats totals_;
 };
 

@@ -28,7 +28,7 @@ struct ScheduledJob {
   CheckedRequest request;
   int sequences_made = 0;  // A choice costs no memory until its turn comes.
   int open_choices = 0;
-  int resident_choices = 0;
+  int resident_choices = 0;  // Leaves out those that are outdated.
   std::optional<int> cached_tokens;  // Set when the first choice starts.
   std::optional<Stem> stem;
 };
@@ -57,6 +57,10 @@ class Sequence {
   int generated() const { return size() - static_cast<int>(request().prompt.size()); }
   int tokens_left() const { return *request().stop.max_tokens - generated(); }
   bool finished() const { return finish_.has_value(); }
+  // It has tokens from earlier weights. Its routes are theirs even if its K and V are recomputed,
+  // so it may take pages from others but gives none.
+  bool outdated() const { return outdated_; }
+  void MarkOutdated() { outdated_ = true; }
 
   RouteRecord& routes() { return routes_; }
   Residence& residence() { return residence_; }
@@ -86,6 +90,7 @@ class Sequence {
   void FinishWithoutOutput();
   void Interrupt(const Finish& finish) { finish_ = finish; }
 
+  bool has_unsent_tokens() const { return !unsent_tokens_.empty(); }
   bool HasUpdate() const;
   Update TakeUpdate();
 
@@ -105,6 +110,7 @@ class Sequence {
   StopStrings::State stop_state_;
   int next_scored_;  // The position of the next prompt token to score.
   bool prompt_has_run_ = false;
+  bool outdated_ = false;
   std::vector<ScoredToken> unsent_prompt_scores_;
   std::vector<ScoredToken> unsent_tokens_;
   std::optional<Finish> finish_;
