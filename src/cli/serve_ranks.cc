@@ -4,6 +4,7 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <semaphore>
 #include <utility>
 
@@ -21,10 +22,21 @@ void WaitForEnd(Group& group) {
   ended.acquire();
 }
 
+// NCCL lets ranks share a GPU only if each claims a host of its own.
+void NameNcclHost(int rank) {
+  constexpr std::string_view kField = "{rank}";
+  const char* given = std::getenv("NCCL_HOSTID");
+  std::string name = given != nullptr ? given : "";
+  const size_t at = name.find(kField);
+  if (at == std::string::npos) return;
+  setenv("NCCL_HOSTID", name.replace(at, kField.size(), std::to_string(rank)).c_str(), 1);
+}
+
 void RunRank(const ServerOptions& server, EngineOptions engine, bool port_each,
              const GroupOptions& joining, Descriptor listener, Lifeline& lifeline) {
   spdlog::set_pattern(fmt::format("%Y-%m-%d %T.%e %^%l%$: rank {}: %v", joining.rank));
   spdlog::info("process {}, one of {} ranks", getpid(), joining.ranks);
+  NameNcclHost(joining.rank);
   std::shared_ptr<Group> group;
   const auto make_engine = [&](const EngineOptions& options) {
     group = std::make_shared<Group>(joining, std::move(listener));

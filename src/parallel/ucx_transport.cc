@@ -63,7 +63,7 @@ class Ucx final : public UcxTransport {
       ranks_by_route[DescribeRoute(peers_[peer].endpoint)].push_back(peer);
     }
     for (const auto& [route, ranks] : ranks_by_route) {
-      spdlog::info("rank {} reaches ranks {} by UCX over {}", rank, ranks, route);
+      spdlog::info("reaching ranks {} by UCX over {}", ranks, route);
     }
   }
 

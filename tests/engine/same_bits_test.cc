@@ -1,14 +1,17 @@
 // The same requests give the same bits under every pair of settings. A new feature adds an axis.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <gtest/gtest.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <functional>
 #include <set>
 #include <tuple>
 
 #include "cpu/cpu.h"
 #include "engine/engine.h"
+#include "rank_engines.h"
 #include "small_models.h"
 #include "support/backends.h"
 #include "text/tokenizer.h"
@@ -94,10 +97,42 @@ Axis DraftAxis(const Oracle& oracle) {
   return axis;
 }
 
+template <class Field, class Value>
+Axis AxisOf(std::string_view name, Field ParallelOptions::* field,
+            const std::vector<Value>& values) {
+  Axis axis;
+  for (const Value& value : values) {
+    axis.push_back({fmt::format("{}={}", name, value),
+                    [=](EngineOptions& options) { options.parallel.*field = value; }});
+  }
+  return axis;
+}
+
+// Completes the ranks' settings: two nodes, or three, and a placement file if it is wanted or there
+// are too few experts. That scatters them, and copies one more to each rank.
+EngineOptions LaidOut(EngineOptions options, int experts) {
+  ParallelOptions& parallel = options.parallel;
+  parallel.expert_parallel = true;
+  parallel.ranks_per_node = parallel.ranks % 2 == 0 ? parallel.ranks / 2 : 1;
+  if (parallel.expert_placement.empty() && parallel.ranks <= experts) return options;
+  std::vector<std::vector<std::set<int>>> layers(2, std::vector<std::set<int>>(parallel.ranks));
+  for (int layer = 0; layer < 2; ++layer) {
+    for (int i = 0; i < experts; ++i) layers[layer][DeriveKey(layer, i) % parallel.ranks].insert(i);
+    for (int rank = 0; rank < parallel.ranks; ++rank)
+      layers[layer][rank].insert(3 * rank % experts);
+  }
+  std::string json = fmt::format("{}", layers);
+  std::ranges::replace(json, '{', '[');
+  std::ranges::replace(json, '}', ']');
+  parallel.expert_placement = options.model / "placement.json";
+  WriteFile(parallel.expert_placement, R"({"layers": )" + json + "}");
+  return options;
+}
+
 constexpr int kTightPool = 12 * kPageTokens;
 
 // The first settings make the reference: one sequence at a time, nothing cached or pre-empted.
-std::vector<Axis> Axes(bool on_gpu, const Oracle& oracle) {
+std::vector<Axis> Axes(bool on_gpu, bool with_ranks, const Oracle& oracle) {
   using Options = EngineOptions;
   std::vector<Axis> axes = {
       AxisOf("batch", &Options::max_num_seqs, std::vector{1, 5, 96}),
@@ -106,6 +141,13 @@ std::vector<Axis> Axes(bool on_gpu, const Oracle& oracle) {
       AxisOf("pool", &Options::max_total_tokens, std::vector{16'384, kTightPool}),
       DraftAxis(oracle),
   };
+  if (with_ranks) {
+    using Ranks = ParallelOptions;
+    axes.push_back(AxisOf("ranks", &Ranks::ranks, std::vector{1, 2, 3, 4, 8}));
+    axes.push_back(AxisOf("two_stage", &Ranks::two_stage, std::vector{false, true}));
+    axes.push_back(AxisOf("placement", &Ranks::expert_placement, std::vector{"", "scattered"}));
+    axes.push_back(AxisOf("dispatch", &Ranks::max_dispatch_tokens, std::vector{256, 24}));
+  }
   if (on_gpu) {
     axes.push_back(AxisOf("graphs", &Options::graphs, std::vector{false, true}));
   } else {
@@ -223,6 +265,8 @@ void ExpectTheSettingsMattered(const std::string& settings, const EngineOptions&
     EXPECT_EQ(stats.drafts.accepted < stats.drafts.proposed,
               has("drafts=wrong") || has("drafts=mixed"));
   }
+  EXPECT_EQ(stats.sent_bytes[0] > 0, options.parallel.ranks > 1);
+  EXPECT_EQ(stats.sent_bytes[1] > 0, options.parallel.two_stage && options.parallel.ranks > 3);
   EXPECT_EQ(stats.cached_tokens > 0, options.prefix_caching);
   // Drafts can get the first sequences through the tight pool before the last have started.
   const bool crowded = options.max_total_tokens == kTightPool && options.max_num_seqs > 1;
@@ -231,53 +275,71 @@ void ExpectTheSettingsMattered(const std::string& settings, const EngineOptions&
   }
 }
 
+// Rank 0 runs all the requests. Meanwhile each odd rank runs one, and the others stay idle.
+Results RunOnRanks(const RankEngines& engines, const std::vector<Request>& requests,
+                   const Results& reference) {
+  Results results;
+  OnEachRank(engines.size(), [&](int rank) {
+    if (rank == 0) results = Complete(engines[0], requests);
+    if (rank % 2 == 0) return;
+    SCOPED_TRACE(fmt::format("rank {}", rank));
+    ExpectEqual(Complete(engines[rank], {requests[rank / 2]}), {reference.at(rank / 2)});
+  });
+  return results;
+}
+
 class SameBitsTest : public BackendTest {
  protected:
   // Hundreds of engines would each announce themselves.
   static void SetUpTestSuite() { spdlog::set_level(spdlog::level::err); }
 
-  static void Check(const std::string& quantization, int group_size = 0) {
+  // Ranks make a matrix twice as long, so only the model `spread` has those axes.
+  static void Check(const std::string& quantization, int group_size = 0,
+                    std::string_view spread = "") {
     for (std::string_view config : {kSmallErnie, kSmallGlm}) {
       const DummyModel model(config);
       EngineOptions options = model.options();
       options.device = on_gpu() ? DeviceChoice::kCuda : DeviceChoice::kCpu;
       options.quantization = quantization;
       options.quant_group_size = group_size;
-      RunMatrix(options, /*seed=*/config.size() + quantization.size() + group_size);
+      RunMatrix(options, config == spread,
+                /*seed=*/config.size() + quantization.size() + group_size);
     }
   }
 
   static bool on_gpu() { return GetParam() == Backend::kCuda; }
 
  private:
-  static void RunMatrix(EngineOptions options, uint64_t seed) {
+  static void RunMatrix(EngineOptions options, bool with_ranks, uint64_t seed) {
     Oracle oracle;
-    const std::vector<Axis> axes = Axes(on_gpu(), oracle);
+    const std::vector<Axis> axes = Axes(on_gpu(), with_ranks, oracle);
     const std::vector<Request> requests = Workload();
     Results reference;
+    int experts = 1;
     for (const Combination& combination : CoverPairs(axes, seed)) {
       std::string settings;
       for (size_t i = 0; i < axes.size(); ++i) {
         axes[i][combination[i]].apply(options);
         settings += " " + axes[i][combination[i]].name;
       }
-      const auto engine = MakeEngine(options);
-      SCOPED_TRACE(engine->info().model_type + settings);
-      const Results results = Complete(*engine, requests);
+      const RankEngines engines(LaidOut(options, experts));
+      SCOPED_TRACE(engines[0].info().model_type + settings);
+      const Results results = RunOnRanks(engines, requests, reference);
       if (reference.empty()) {
         reference = results;
         oracle.Learn(requests, reference);
-        ExpectWholeAndVaried(reference, requests, engine->info().shape.experts);
+        experts = engines[0].info().shape.experts;
+        ExpectWholeAndVaried(reference, requests, experts);
       }
       ExpectEqual(results, reference);
-      ExpectTheSettingsMattered(settings, options, engine->Stats());
+      ExpectTheSettingsMattered(settings, options, engines[0].Stats());
     }
   }
 };
 
 TEST_P(SameBitsTest, Bf16) { Check("bf16"); }
-TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", -1); }
-TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", 128); }
+TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", -1, kSmallErnie); }
+TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", 128, kSmallGlm); }
 TEST_P(SameBitsTest, BlockWiseFp8) { Check("block_wise_fp8"); }
 TEST_P(SameBitsTest, Wfp8afp8) { Check("wfp8afp8"); }
 TEST_P(SameBitsTest, W4a8) {
