@@ -10,6 +10,7 @@
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "base/errors.h"
@@ -160,6 +161,25 @@ struct Codec<std::optional<T>> {
   static std::optional<T> Take(std::string_view& in) {
     if (wire::Take<char>(in) == 0) return std::nullopt;
     return wire::Take<T>(in);
+  }
+};
+
+template <class... Kinds>
+struct Codec<std::variant<Kinds...>> {
+  using Variant = std::variant<Kinds...>;
+
+  static void Put(std::string& out, const Variant& value) {
+    wire::Put(out, static_cast<uint8_t>(value.index()));
+    std::visit([&](const auto& held) { wire::Put(out, held); }, value);
+  }
+
+  static Variant Take(std::string_view& in) {
+    const size_t index = wire::Take<uint8_t>(in);
+    Expect(index < sizeof...(Kinds));
+    Variant value;
+    size_t kind = 0;
+    ((kind++ == index ? void(value = wire::Take<Kinds>(in)) : void()), ...);
+    return value;
   }
 };
 

@@ -1,1 +1,2 @@
-waybill_module(engine USES cpu cuda model parallel scheduler text PRIVATE spdlog::spdlog)
+waybill_module(engine USES cpu cuda model parallel scheduler text
+               PRIVATE Boost::headers spdlog::spdlog)

@@ -6,11 +6,13 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
 #include "base/errors.h"
 #include "device/blocks.h"
+#include "engine/commands.h"
 #include "engine/options.h"
 #include "scheduler/request.h"
 
@@ -35,6 +37,7 @@ struct EngineInfo {
   EngineOptions options;
   std::string model_type;
   std::string device;
+  bool on_gpu = false;
   int rank = 0;
   DecoderShape shape;           // A row of a trace is [shape.moe_layers][shape.top_k].
   std::vector<int> moe_layers;  // The index, among all layers, of each MoE layer.
@@ -81,8 +84,8 @@ struct EngineStats {
 // request has its own copy.
 using UpdateSink = std::function<void(Update)>;
 
-// Every method is thread-safe and returns without waiting for a step. Destruction ends the open
-// requests with kAbort.
+// Every method is thread-safe, and all but Control() return without waiting for a step. Destruction
+// ends the open requests with kAbort.
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -102,11 +105,18 @@ class Engine {
   // While held, waiting choices stay waiting and running ones go on: for a consumer that is behind.
   virtual void HoldAdmission(bool held) = 0;
 
+  // Returns once every rank of the group has carried the command out, so a sink may not call it.
+  // Throws RequestError if it is refused, and EngineFailedError after a failure or a `shutdown`.
+  virtual control::Outcome Control(const control::Command& command,
+                                   const std::stop_token& shutdown = {}) = 0;
+  virtual control::State state() const = 0;
+
   virtual EngineStats Stats() const = 0;
   // [moe_layer][expert]: how many of this engine's rows have chosen each. Empty for a rank alone.
   virtual std::vector<int64_t> ExpertTokens() const { return {}; }
 
-  // Why the engine cannot serve: it has failed, or a step is stuck. Empty while it is healthy.
+  // Why the engine cannot serve: it has failed, a step is stuck, or the weights are torn. Empty
+  // while it is healthy.
   virtual std::optional<std::string> Fault() const = 0;
 };
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "engine/admission.h"
+#include "engine/control/controller.h"
 #include "engine/ranks/expert_counter.h"
 #include "engine/recipients.h"
 #include "parallel/group/pace.h"
@@ -20,6 +21,10 @@ namespace {
 
 // Far above the slowest step of a large model on a CPU.
 constexpr std::chrono::minutes kStuckAfter{10};
+
+constexpr const char* kTorn =
+    "a weight update failed while it wrote in place, so the weights are a mixture; send a whole "
+    "one";
 
 SchedulerOptions SchedulerOptionsOf(const EngineInfo& info, const StepLimits& limits) {
   return {.limits = limits,
@@ -56,15 +61,16 @@ void CountStep(EngineStats& stats, const Step& step, bool only_decodes, double s
 
 class LocalEngine final : public Engine {
  public:
-  LocalEngine(EngineInfo info, const StepLimits& limits, Forward forward,
+  LocalEngine(EngineInfo info, const StepLimits& limits, std::unique_ptr<LoadedModel> model,
               std::shared_ptr<Group> group)
       : info_(std::move(info)),
         admission_(info_),
         pace_(std::move(group), /*lockstep=*/info_.shape.exchange.ranks > 1),
         expert_counter_(pace_.group().ranks() > 1 ? std::make_unique<ExpertCounter>(info_.shape)
                                                   : nullptr),
-        forward_(std::move(forward)),
+        model_(std::move(model)),
         scheduler_(SchedulerOptionsOf(info_, limits)),
+        controller_(info_, *model_, scheduler_, pace_, updates_),
         thread_([this] { RunThread(); }) {}
 
   ~LocalEngine() override {
@@ -81,6 +87,11 @@ class LocalEngine final : public Engine {
   std::vector<RequestId> SubmitAll(std::vector<Request> requests, UpdateSink sink) override;
   void Abort(RequestId id) override;
   void HoldAdmission(bool held) override;
+  control::Outcome Control(const control::Command& command,
+                           const std::stop_token& shutdown) override {
+    return controller_.Give(command, shutdown);
+  }
+  control::State state() const override { return controller_.state(); }
   EngineStats Stats() const override;
   std::vector<int64_t> ExpertTokens() const override {
     return expert_counter_ ? expert_counter_->Read() : std::vector<int64_t>();
@@ -98,6 +109,8 @@ class LocalEngine final : public Engine {
   void CheckOpen(size_t new_requests) const;
   void RunThread();
   bool TakeRequests();
+  void Obey(std::vector<RankCommand> commands);
+  void NoteBusy(std::optional<Clock::time_point> since);
   void RunStep(const Step& step, std::vector<RankLoad> loads);
   void Commit(const Step& step, const StepResult& result, Clock::time_point planned);
   void PublishAndDeliver();
@@ -121,11 +134,12 @@ class LocalEngine final : public Engine {
   bool stopping_ = false;
 
   // The step thread's own.
-  Forward forward_;
+  const std::unique_ptr<LoadedModel> model_;
   Scheduler scheduler_;
   Step step_with_loads_;
   Recipients recipients_;
   std::vector<Update> updates_;
+  control::Controller controller_;
   EngineStats stats_;
   Clock::time_point step_start_ = Clock::now();  // The end of the last step, or of the last wait.
 
@@ -154,6 +168,7 @@ std::vector<RequestId> LocalEngine::SubmitAll(std::vector<Request> requests, Upd
 void LocalEngine::CheckOpen(size_t new_requests) const {
   if (failure_) throw EngineFailedError(*failure_);
   if (stopping_) throw EngineFailedError("the engine is shutting down");
+  if (controller_.state().torn) throw EngineFailedError(kTorn);
   admission_.CheckRoom(queued_requests_ + submissions_.size(), new_requests);
 }
 
@@ -178,6 +193,7 @@ EngineStats LocalEngine::Stats() const {
 
 std::optional<std::string> LocalEngine::Fault() const {
   if (const auto cause = pace_.group().failure()) return FailureMessage(*cause);
+  if (controller_.state().torn) return kTorn;
   const std::lock_guard lock(mutex_);
   if (!busy_since_ || Clock::now() - *busy_since_ < kStuckAfter) return std::nullopt;
   return fmt::format("a step has run for over {} minutes", kStuckAfter.count());
@@ -190,13 +206,15 @@ void LocalEngine::RunThread() {
       const bool stopping = TakeRequests();
       pace_.group().Check();  // The aborts that follow a failure must not hide it.
       if (!updates_.empty()) PublishAndDeliver();
-      const Step& step = scheduler_.Idle() ? no_rows : scheduler_.Plan();
+      controller_.SendAnswers();
+      const Step& step = controller_.halted() || scheduler_.Idle() ? no_rows : scheduler_.Plan();
       Round round = pace_.Next(LoadOf(step), stopping);
       if (round.runs) {
         RunStep(step, std::move(round.loads));
       } else {
         step_start_ = Clock::now();
       }
+      if (!round.commands.empty()) Obey(std::move(round.commands));
       last = round.last;
     }
   } catch (const std::exception& error) {
@@ -208,13 +226,11 @@ void LocalEngine::RunThread() {
 bool LocalEngine::TakeRequests() {
   std::unique_lock lock(mutex_);
   const bool stopping = stopping_;
-  scheduler_.HoldAdmission(admission_held_);
+  scheduler_.HoldAdmission(admission_held_ || controller_.holds_admission());
   std::vector<Submission> submissions = std::exchange(submissions_, {});
   std::vector<RequestId> aborts = std::exchange(aborts_, {});
   queued_requests_ += submissions.size();
   published_stats_.waiting += std::exchange(submitted_choices_, 0);
-  busy_since_.reset();
-  if (!submissions.empty() || !scheduler_.Idle()) busy_since_ = step_start_;
   lock.unlock();
 
   for (Submission& submission : submissions) {
@@ -227,6 +243,21 @@ bool LocalEngine::TakeRequests() {
   return stopping;
 }
 
+void LocalEngine::Obey(std::vector<RankCommand> commands) {
+  TakeRequests();  // A command concerns all that were submitted before it.
+  for (RankCommand& command : commands) {
+    controller_.Apply(std::move(command));
+    PublishAndDeliver();
+    controller_.SendAnswers();
+  }
+  step_start_ = Clock::now();
+}
+
+void LocalEngine::NoteBusy(std::optional<Clock::time_point> since) {
+  const std::lock_guard lock(mutex_);
+  busy_since_ = since;
+}
+
 // With no rows of its own, a rank only serves its experts to the others.
 void LocalEngine::RunStep(const Step& step, std::vector<RankLoad> loads) {
   const bool shared = !loads.empty();
@@ -235,7 +266,9 @@ void LocalEngine::RunStep(const Step& step, std::vector<RankLoad> loads) {
     step_with_loads_.loads = std::move(loads);
   }
   const Clock::time_point planned = Clock::now();
-  const StepResult result = forward_(shared ? step_with_loads_ : step);
+  NoteBusy(planned);
+  const StepResult result = model_->Run(shared ? step_with_loads_ : step);
+  NoteBusy(std::nullopt);
   // A device that was cut off from a failed rank can report success, with wrong sums.
   pace_.group().Check();
   for (const int stage : {0, 1}) stats_.sent_bytes[stage] += result.sent_bytes[stage];
@@ -272,7 +305,6 @@ void LocalEngine::PublishAndDeliver() {
   {
     const std::lock_guard lock(mutex_);
     published_stats_ = stats_;
-    if (scheduler_.Idle()) busy_since_.reset();
     queued_requests_ = now.queued_requests;
   }
   recipients_.Deliver(updates_);
@@ -297,11 +329,10 @@ void LocalEngine::Fail(const std::string& cause) {
 
 }  // namespace
 
-std::unique_ptr<Engine> MakeLocalEngine(EngineInfo info, const StepLimits& limits, Forward forward,
+std::unique_ptr<Engine> MakeLocalEngine(EngineInfo info, const StepLimits& limits,
+                                        std::unique_ptr<LoadedModel> model,
                                         std::shared_ptr<Group> group) {
-  if (!group) group = std::make_shared<Group>();
-  return std::make_unique<LocalEngine>(std::move(info), limits, std::move(forward),
-                                       std::move(group));
+  return std::make_unique<LocalEngine>(std::move(info), limits, std::move(model), std::move(group));
 }
 
 }  // namespace waybill

@@ -1,20 +1,15 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
-#include "device/step.h"
 #include "engine/engine.h"
+#include "engine/loaded_model.h"
 
 namespace waybill {
 
-class Group;
-
-// Runs one step, as Executor::Run() does, and owns all that it needs for that.
-using Forward = std::function<StepResult(const Step&)>;
-
-// An engine whose own thread plans, runs and commits steps. Without a group it is alone.
-std::unique_ptr<Engine> MakeLocalEngine(EngineInfo info, const StepLimits& limits, Forward forward,
-                                        std::shared_ptr<Group> group = nullptr);
+// An engine whose own thread plans, runs and commits steps. It returns once every rank has one.
+std::unique_ptr<Engine> MakeLocalEngine(EngineInfo info, const StepLimits& limits,
+                                        std::unique_ptr<LoadedModel> model,
+                                        std::shared_ptr<Group> group);
 
 }  // namespace waybill

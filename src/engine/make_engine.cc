@@ -9,6 +9,7 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda_backend.h"
 #include "engine/engine.h"
+#include "engine/loaded_model.h"
 #include "engine/local_engine.h"
 #include "engine/memory_plan.h"
 #include "engine/ranks/joining.h"
@@ -19,40 +20,6 @@
 
 namespace waybill {
 namespace {
-
-// A decoder on its device, ready to run steps. Members are in the order of their lifetimes.
-class LoadedModel {
- public:
-  LoadedModel(std::unique_ptr<Device> device, const ModelConfig& config, const MemoryPlan& plan,
-              const EngineOptions& options, std::shared_ptr<Group> group, Transport* transport)
-      : group_(std::move(group)), device_(std::move(device)), decoder_(*device_, config) {
-    if (options.dummy_weights) {
-      decoder_.Randomize();
-    } else {
-      decoder_.Load(options.model, options.draft_model);
-    }
-    cache_ = device_->Allocate(ArenaTag::kCache, plan.pages * device_->PageBytes(config.shape));
-    executor_ = device_->MakeExecutor(config.shape, plan.limits);
-    if (config.shape.exchange.ranks > 1) {
-      executor_->Connect(transport ? Link{.transport = transport}
-                                   : OpenLink(*group_, options.parallel, *device_, transport_));
-      on_failure_ = group_->Subscribe(Topic::kFailed,
-                                      [this](int, const std::string&) { executor_->Disconnect(); });
-    }
-    executor_->Bind(*cache_, [this](Operations& operations) { decoder_.Forward(operations); });
-  }
-
-  StepResult Run(const Step& step) { return executor_->Run(step); }
-
- private:
-  std::shared_ptr<Group> group_;
-  std::unique_ptr<Device> device_;
-  Decoder decoder_;
-  std::unique_ptr<Arena> cache_;
-  std::unique_ptr<Transport> transport_;
-  std::unique_ptr<Executor> executor_;
-  Group::Subscription on_failure_;
-};
 
 bool UsesGpu(DeviceChoice choice) {
   if (choice != DeviceChoice::kAuto) return choice == DeviceChoice::kCuda;
@@ -155,14 +122,13 @@ std::unique_ptr<Engine> Assemble(const EngineOptions& options, const std::shared
   MemoryPlan plan = PlanMemory(options, needs, *device, on_gpu);
   AgreeOnPlan(*group, plan);
   EngineInfo info = Describe(options, config, *device, plan);
+  info.on_gpu = on_gpu;
   info.rank = group->rank();
   LogPlan(info, needs);
 
-  const auto model =
-      std::make_shared<LoadedModel>(std::move(device), config, plan, options, group, transport);
-  group->Gather("loaded");  // No rank is ready before all are.
-  return MakeLocalEngine(
-      std::move(info), plan.limits, [model](const Step& step) { return model->Run(step); }, group);
+  auto model =
+      std::make_unique<LoadedModel>(std::move(device), config, plan, options, group, transport);
+  return MakeLocalEngine(std::move(info), plan.limits, std::move(model), group);
 }
 
 }  // namespace

@@ -107,17 +107,19 @@ MemoryPlan PlanMemory(const EngineOptions& options, const ModelNeeds& model, con
   const size_t usable = UsableBytes(options, device.memory(), on_gpu);
   const size_t scratch = device.ScratchBytes(model.shape, limits);
   const size_t page_bytes = device.PageBytes(model.shape);
+  const bool reserves = options.weight_staging == WeightStaging::kReserve;
+  const size_t weights = model.weight_bytes * (reserves ? 2 : 1);
   const std::string more_room = fmt::format(
-      "{}choose a smaller --quantization, or lower --max-num-batched-tokens or --max-num-seqs",
+      "{}{}choose a smaller --quantization, or lower --max-num-batched-tokens or --max-num-seqs",
+      reserves ? "leave out --weight-staging reserve, " : "",
       on_gpu ? "raise --gpu-memory-utilization, " : "");
-  if (model.weight_bytes + scratch + page_bytes > usable) {
+  if (weights + scratch + page_bytes > usable) {
     throw ConfigError(fmt::format(
         "the weights need {} and a step {}, but {} has {} to use, which leaves no cache; {}",
-        Gibibytes(model.weight_bytes), Gibibytes(scratch), device.name(), Gibibytes(usable),
-        more_room));
+        Gibibytes(weights), Gibibytes(scratch), device.name(), Gibibytes(usable), more_room));
   }
 
-  const size_t pages_that_fit = (usable - model.weight_bytes - scratch) / page_bytes;
+  const size_t pages_that_fit = (usable - weights - scratch) / page_bytes;
   const size_t pages = options.max_total_tokens
                            ? CeilDiv<size_t>(*options.max_total_tokens, kPageTokens)
                            : DefaultPages(options, limits, pages_that_fit, page_bytes, on_gpu);

@@ -11,6 +11,13 @@ namespace waybill {
 
 enum class DeviceChoice : uint8_t { kAuto, kCuda, kCpu };
 
+// Whether an update is written to a second copy of the weights, so that a failure leaves the first.
+enum class WeightStaging : uint8_t {
+  kAuto,     // If that fits at the time.
+  kReserve,  // Likewise, and the cache leaves room for it.
+  kOff,
+};
+
 // How ranks share the work. engine/ranks/ranks.h makes their engines.
 struct ParallelOptions {
   int ranks = 1;
@@ -38,6 +45,7 @@ struct EngineOptions {
   std::optional<int> max_num_batched_tokens;  // Rows of one step.
   std::optional<int64_t> max_total_tokens;    // Positions in the cache's pool.
   double gpu_memory_utilization = 0.9;        // The share of the GPU's memory to fill.
+  WeightStaging weight_staging = WeightStaging::kAuto;
   int max_logprobs = 1024;
   int max_queued_requests = 65536;
 

@@ -277,9 +277,10 @@ void Scheduler::EndChoices(ScheduledJob& job, const Finish& finish, std::vector<
   if (queue_.erase(job.id) == 0) return;
   for (int choice = job.sequences_made; choice < job.request.n; ++choice) {
     Send({.request = job.id,
-                       .choice = choice,
-                       .cached_tokens = job.cached_tokens.value_or(0),
-.finish = finish}, updates);
+          .choice = choice,
+          .cached_tokens = job.cached_tokens.value_or(0),
+          .finish = finish},
+         updates);
   }
   open_choices_ -= job.open_choices;
   ended_jobs_.push_back(job.id);

@@ -28,7 +28,7 @@ struct ScheduledJob {
   CheckedRequest request;
   int sequences_made = 0;  // A choice costs no memory until its turn comes.
   int open_choices = 0;
-  int resident_choices = 0;  // Leaves out those that are outdated.
+  int resident_choices = 0;          // Leaves out those that are outdated.
   std::optional<int> cached_tokens;  // Set when the first choice starts.
   std::optional<Stem> stem;
 };

@@ -8,7 +8,6 @@
 #include <stdexcept>
 
 #include "cpu/cpu.h"
-#include "engine/local_engine.h"
 #include "engine/memory_plan.h"
 #include "small_models.h"
 
@@ -208,9 +207,11 @@ TEST_F(EngineTest, ASinkThatThrowsHarmsNobodyElse) {
 }
 
 TEST_F(EngineTest, AFailedStepFailsEveryOpenChoiceAndTheHealth) {
-  const auto engine =
-      MakeLocalEngine(MakeEngine(options_)->info(), {.rows = 8, .ranges = 1, .draws = 1},
-                      [](const Step&) -> StepResult { throw std::runtime_error("device lost"); });
+  options_.max_num_seqs = 1;
+  options_.speculation = {.drafts = 1, .proposer = [](auto, int) -> std::vector<TokenId> {
+                            throw std::runtime_error("device lost");
+                          }};
+  const auto engine = MakeEngine(options_);
   Request request = SmallRequest(5, 4);
   request.n = 2;
   for (const auto& choices : Complete(*engine, {request, request})) {
@@ -222,6 +223,7 @@ TEST_F(EngineTest, AFailedStepFailsEveryOpenChoiceAndTheHealth) {
   }
   EXPECT_THAT(engine->Fault().value(), HasSubstr("device lost"));
   EXPECT_THROW(Complete(*engine, {request}), EngineFailedError);
+  EXPECT_THROW(engine->Control(control::Resume()), EngineFailedError);
 }
 
 }  // namespace

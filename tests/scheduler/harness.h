@@ -115,6 +115,14 @@ class Harness {
     Collect();
   }
 
+  void ChangeWeights(bool retract) {
+    if (retract) scheduler_.Retract();
+    model_.Perturb();
+    scheduler_.SetWeightVersion("new", updates_);
+    scheduler_.NoteNewWeights();
+    Collect();
+  }
+
   // `spoiled_draw` comes back as kNoToken.
   const Step& RunStep(int spoiled_draw = -1) {
     const Step& step = scheduler_.Plan();

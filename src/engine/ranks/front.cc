@@ -78,6 +78,11 @@ class Front final : public Engine {
     const Order order{held ? Order::Kind::kHold : Order::Kind::kAdmit};
     group_->SendToAll(Topic::kOrder, wire::Encode(order));
   }
+  control::Outcome Control(const control::Command& command,
+                           const std::stop_token& shutdown) override {
+    return own_->Control(command, shutdown);
+  }
+  control::State state() const override { return own_->state(); }
   EngineStats Stats() const override;
   std::vector<int64_t> ExpertTokens() const override;
   std::optional<std::string> Fault() const override { return own_->Fault(); }
@@ -119,6 +124,7 @@ class Front final : public Engine {
 };
 
 std::vector<RequestId> Front::SubmitAll(std::vector<Request> requests, UpdateSink sink) {
+  if (const auto fault = Fault()) throw EngineFailedError(*fault);
   std::vector<std::vector<uint64_t>> prefix_keys;
   prefix_keys.reserve(requests.size());
   for (Request& request : requests) {
