@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 #include <string>
@@ -56,7 +57,9 @@ concept Flat = std::is_trivially_copyable_v<T>;
 
 struct AnyField {
   template <class T>
-  operator T() const;  // NOLINT(google-explicit-constructor)
+  operator T() const {  // NOLINT(google-explicit-constructor)
+    std::abort();       // Never called, but Clang wants a body for a local type.
+  }
 };
 
 template <class T, class... Fields>

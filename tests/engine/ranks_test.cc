@@ -50,7 +50,7 @@ TEST_F(RanksTest, AFrontAnswersAndCountsAsOneEngineDoes) {
   requests[1].sampling = {.top_k = 9, .logit_bias = {{7, 2}}};
   requests[2].stream = false;
   const auto reference = Complete(*MakeEngine(options_), requests);
-  std::vector<int64_t> chosen(2 * 7);
+  std::vector<int64_t> chosen(size_t{2} * 7);
   for (const auto& choices : reference) {
     const std::vector<ExpertId> ids = choices[0].trace->Flatten();
     for (size_t i = 0; i < ids.size(); ++i) ++chosen[i / 3 % 2 * 7 + ids[i]];
@@ -132,7 +132,7 @@ TEST_F(RanksTest, NothingIsCommittedOnceTheGroupHasFailed) {
   const EngineInfo info = MakeEngine(options_)->info();
   std::latch request_failed(1);
   const DrawResult draw{.token = 1};
-  const std::vector<ExpertId> routes(5 * 2 * 3);
+  const std::vector<ExpertId> routes(size_t{5} * 2 * 3);
   const auto groups = MakeGroups(2);
   const auto make = [&](int rank) {
     const Forward forward = [&, rank](const Step&) -> StepResult {
