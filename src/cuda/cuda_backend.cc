@@ -30,19 +30,10 @@ int CountGpus() {
   return count;
 }
 
-class HopperDevice final : public Device {
+// `Base` is Sizing or Device.
+template <class Base>
+class HopperSizing : public Base {
  public:
-  explicit HopperDevice(const Options& options)
-      : options_(options), gpu_(options.gpu % CountGpus()) {
-    Check(cudaGetDeviceProperties(&properties_, gpu_.index()));
-  }
-
-  std::string name() const override { return properties_.name; }
-  MemoryInfo memory() const override {
-    gpu_.Use();
-    return QueryMemory();
-  }
-
   void CheckSupport(const DecoderShape& shape) const override {
     if (shape.head_dim % 2 != 0) {
       throw ConfigError(fmt::format(
@@ -63,6 +54,20 @@ class HopperDevice final : public Device {
   size_t PageBytes(const DecoderShape& shape) const override { return cuda::PageBytes(shape); }
   size_t ScratchBytes(const DecoderShape& shape, const StepLimits& limits) const override {
     return cuda::ScratchBytes(shape, limits);
+  }
+};
+
+class HopperDevice final : public HopperSizing<Device> {
+ public:
+  explicit HopperDevice(const Options& options)
+      : options_(options), gpu_(options.gpu % CountGpus()) {
+    Check(cudaGetDeviceProperties(&properties_, gpu_.index()));
+  }
+
+  std::string name() const override { return properties_.name; }
+  MemoryInfo memory() const override {
+    gpu_.Use();
+    return QueryMemory();
   }
 
   std::unique_ptr<Arena> Allocate(ArenaTag tag, size_t bytes) override {
@@ -140,5 +145,7 @@ std::unique_ptr<Device> MakeDevice(const Options& options) {
   if (!availability.obstacle.empty()) throw ConfigError(availability.obstacle);
   return std::make_unique<HopperDevice>(options);
 }
+
+std::unique_ptr<Sizing> MakeSizing() { return std::make_unique<HopperSizing<Sizing>>(); }
 
 }  // namespace waybill::cuda

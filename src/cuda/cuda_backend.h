@@ -28,4 +28,7 @@ struct Options {
 // Throws ConfigError with Probe()'s obstacle.
 std::unique_ptr<Device> MakeDevice(const Options& options = {});
 
+// Needs no GPU. Null in a build without CUDA.
+std::unique_ptr<Sizing> MakeSizing();
+
 }  // namespace waybill::cuda

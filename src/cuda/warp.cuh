@@ -41,9 +41,10 @@ __device__ float BlockReduce(float x) {
   return kReduce(Lane() < blockDim.x / kWarp ? of_warp[Lane()] : 0.0f);
 }
 
-// The Hadamard transform of a group, of which each lane holds kCount consecutive values.
+// The Hadamard transform of each run of `size` values, of which a lane holds kCount consecutive
+// ones. Requires at least a group, and at most what the warp holds.
 template <int kCount>
-__device__ void Rotate(float (&values)[kCount]) {
+__device__ void Rotate(float (&values)[kCount], int size) {
 #pragma unroll
   for (int stride = 1; stride < kCount; stride *= 2) {
 #pragma unroll
@@ -55,7 +56,8 @@ __device__ void Rotate(float (&values)[kCount]) {
     }
   }
 #pragma unroll
-  for (int mask = 1; mask < kGroupSize / kCount; mask *= 2) {
+  for (int mask = 1; mask < kWarp; mask *= 2) {
+    if (mask * kCount >= kGroupSize && mask * kCount >= size) break;  // No branch within a group.
     const float sign = (Lane() & mask) != 0 ? -1.0f : 1.0f;
 #pragma unroll
     for (float& value : values) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, mask));

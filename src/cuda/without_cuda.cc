@@ -16,4 +16,6 @@ std::unique_ptr<Device> MakeDevice(const Options& /*options*/) {
   throw ConfigError(Probe().obstacle);
 }
 
+std::unique_ptr<Sizing> MakeSizing() { return nullptr; }
+
 }  // namespace waybill::cuda

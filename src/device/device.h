@@ -115,14 +115,10 @@ class Executor {
   virtual std::vector<float> ReadDraftLogits() { throw Error("this back end lacks the operation"); }
 };
 
-// One thread at a time may use a device and all that it made; which thread may change.
-class Device {
+// What a back end can tell without its hardware.
+class Sizing {
  public:
-  virtual ~Device() = default;
-
-  // Such as "NVIDIA H100 80GB HBM3" or "CPU (AVX3, 8 threads)".
-  virtual std::string name() const = 0;
-  virtual MemoryInfo memory() const = 0;
+  virtual ~Sizing() = default;
 
   // Throws ConfigError, with the remedy, if this back end cannot run the shape or its quantization.
   // All that follows requires one that it can.
@@ -132,6 +128,14 @@ class Device {
   virtual size_t PackedBytes(const MatrixShape& shape) const = 0;
   virtual size_t PageBytes(const DecoderShape& shape) const = 0;
   virtual size_t ScratchBytes(const DecoderShape& shape, const StepLimits& limits) const = 0;
+};
+
+// One thread at a time may use a device and all that it made; which thread may change.
+class Device : public Sizing {
+ public:
+  // Such as "NVIDIA H100 80GB HBM3" or "CPU (AVX3, 8 threads)".
+  virtual std::string name() const = 0;
+  virtual MemoryInfo memory() const = 0;
 
   // Both throw ConfigError if memory is short.
   virtual std::unique_ptr<Arena> Allocate(ArenaTag tag, size_t bytes) = 0;

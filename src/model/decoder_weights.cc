@@ -10,7 +10,7 @@ namespace {
 
 class Planner {
  public:
-  Planner(const Device& device, const ModelConfig& config, ArenaLayout& layout)
+  Planner(const Sizing& device, const ModelConfig& config, ArenaLayout& layout)
       : device_(device),
         config_(config),
         family_(*FindFamily(config.model_type)),
@@ -75,7 +75,10 @@ class Planner {
   }
 
   Matrix TakeExperts(MatrixRole role, int count, std::array<int, 3> outputs, int inputs) {
-    return TakeMatrix({role, count, outputs, inputs, shape_.quantization.experts});
+    const Quantization& quantization = shape_.quantization;
+    return TakeMatrix(
+        {role, count, outputs, inputs,
+         role == MatrixRole::kGated ? quantization.experts : quantization.experts_down()});
   }
 
   MoeBlock TakeMoe(int moe_layer) {
@@ -91,7 +94,8 @@ class Planner {
 
   HeadBlock TakeDraftHead(HeadBlock head) {
     if (!family_.draft->head_norm.empty()) head.norm = TakeVector(shape_.hidden);
-    if (shape_.quantization.dense == Scheme{}) return head;
+    const Element weight = shape_.quantization.dense.weight;
+    if (weight == Element::kBf16 || weight == Element::kInt4) return head;
     return {head.norm,
             TakeLinear(MatrixRole::kLinear, {shape_.vocabulary}, shape_.hidden, false).weights};
   }
@@ -114,7 +118,7 @@ class Planner {
     return draft;
   }
 
-  const Device& device_;
+  const Sizing& device_;
   const ModelConfig& config_;
   const Family& family_;
   const DecoderShape& shape_;
@@ -138,7 +142,7 @@ std::vector<int> ExpertIndices(const DecoderShape& shape, int moe_layer) {
   return indices;
 }
 
-DecoderWeights LayOutWeights(const Device& device, const ModelConfig& config, ArenaLayout& layout) {
+DecoderWeights LayOutWeights(const Sizing& device, const ModelConfig& config, ArenaLayout& layout) {
   return Planner(device, config, layout).TakeAll();
 }
 

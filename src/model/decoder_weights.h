@@ -20,7 +20,7 @@ struct DraftWeights {
   JoinBlock own_join;     // Takes this layer's. The two differ only in their state_norm.
   LayerWeights layer;
   // Reading the head is most of a draft's cost, and its precision changes only how many drafts are
-  // accepted. So where dense layers are quantized, this is a copy of the target's in their scheme.
+  // accepted. So where dense layers have 8 bits, this is a copy of the target's in their scheme.
   HeadBlock head;
 };
 
@@ -38,6 +38,6 @@ constexpr int kNotHeld = -1;
 std::vector<int> ExpertIndices(const DecoderShape& shape, int moe_layer);
 
 // Takes room for every weight from `layout`. A tied head takes none.
-DecoderWeights LayOutWeights(const Device& device, const ModelConfig& config, ArenaLayout& layout);
+DecoderWeights LayOutWeights(const Sizing& device, const ModelConfig& config, ArenaLayout& layout);
 
 }  // namespace waybill

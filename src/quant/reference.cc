@@ -10,7 +10,7 @@
 namespace waybill::reference {
 namespace {
 
-Quantized PadAndRotate(std::span<const float> values, int inputs, bool rotated) {
+Quantized PadAndRotate(std::span<const float> values, int inputs, int rotation) {
   const int groups = GroupsOf(inputs);
   const size_t rows = values.size() / inputs;
   Quantized result = {groups, std::vector<float>(Product(rows, groups, kGroupSize)),
@@ -19,7 +19,7 @@ Quantized PadAndRotate(std::span<const float> values, int inputs, bool rotated) 
     std::ranges::copy(values.subspan(row * inputs, inputs),
                       &result.codes[Product(row, groups, kGroupSize)]);
   }
-  if (rotated) Rotate(result.codes);
+  Rotate(result.codes, rotation);
   return result;
 }
 
@@ -91,8 +91,8 @@ void QuantizeInPlace(Quantized& values, Element element, Span span, float floor)
 
 }  // namespace
 
-void Rotate(std::span<float> values) {
-  for (size_t stride = 1; stride < kGroupSize; stride *= 2) {
+void Rotate(std::span<float> values, size_t size) {
+  for (size_t stride = 1; stride < size; stride *= 2) {
     for (size_t i = 0; i < values.size(); ++i) {
       if ((i & stride) != 0) continue;
       const float u = values[i];
@@ -104,16 +104,16 @@ void Rotate(std::span<float> values) {
 }
 
 Quantized QuantizeWeights(std::span<const float> weights, int inputs, const Scheme& scheme) {
-  Quantized result = PadAndRotate(weights, inputs, scheme.rotated);
-  if (scheme.rotated) {
-    for (float& weight : result.codes) weight *= 1.0f / kGroupSize;
+  Quantized result = PadAndRotate(weights, inputs, scheme.rotation);
+  if (scheme.rotation > 0) {
+    for (float& weight : result.codes) weight *= 1.0f / static_cast<float>(scheme.rotation);
   }
   QuantizeInPlace(result, scheme.weight, scheme.weight_span, kWeightFloor);
   return result;
 }
 
 Quantized QuantizeRows(std::span<const float> rows, int inputs, const Scheme& scheme) {
-  Quantized result = PadAndRotate(rows, inputs, scheme.rotated);
+  Quantized result = PadAndRotate(rows, inputs, scheme.rotation);
   QuantizeInPlace(result, scheme.activation, scheme.activation_span, kActivationFloor);
   return result;
 }

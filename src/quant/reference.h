@@ -18,8 +18,8 @@ struct Quantized {
   bool operator==(const Quantized&) const = default;
 };
 
-// The unnormalised Hadamard transform of each group. Requires whole groups.
-void Rotate(std::span<float> values);
+// The unnormalised Hadamard transform of each run of `size` values. Requires whole runs.
+void Rotate(std::span<float> values, size_t size);
 
 // Both take row-major values, `inputs` to a row.
 Quantized QuantizeWeights(std::span<const float> weights, int inputs, const Scheme& scheme);

@@ -16,14 +16,14 @@ namespace {
 using enum Element;
 
 constexpr Scheme kWeightInt8 = {.weight = kInt8};
-constexpr Scheme kWeightInt4 = {.weight = kInt4, .rotated = true};
+constexpr Scheme kWeightInt4 = {.weight = kInt4, .rotation = kGroupSize};
 constexpr Scheme kBlockFp8 = {.weight = kE4m3, .weight_span = Span::kBlock, .activation = kE4m3};
 constexpr Scheme kRowFp8 = {
     .weight = kE4m3, .weight_span = Span::kRow, .activation = kE4m3, .activation_span = Span::kRow};
 constexpr Scheme kW4aFp8 = {
-    .weight = kInt4, .activation = kE4m3, .activation_span = Span::kRow, .rotated = true};
-constexpr Scheme kW4a8 = {.weight = kInt4, .activation = kInt8, .rotated = true};
-constexpr Scheme kW8a8 = {.weight = kInt8, .activation = kInt8, .rotated = true};
+    .weight = kInt4, .activation = kE4m3, .activation_span = Span::kRow, .rotation = kGroupSize};
+constexpr Scheme kW4a8 = {.weight = kInt4, .activation = kInt8, .rotation = kGroupSize};
+constexpr Scheme kW8a8 = {.weight = kInt8, .activation = kInt8, .rotation = kGroupSize};
 
 struct Entry {
   std::string_view name;

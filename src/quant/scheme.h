@@ -9,8 +9,7 @@
 
 namespace waybill {
 
-// Consecutive inputs that share one weight scale and one rotation. Rows are padded with zeros to
-// whole groups.
+// Consecutive inputs that share one weight scale. Rows are padded with zeros to whole groups.
 constexpr int kGroupSize = 128;
 
 constexpr int GroupsOf(int inputs) { return CeilDiv(inputs, kGroupSize); }
@@ -27,7 +26,8 @@ struct Scheme {
   Span weight_span = Span::kGroup;
   Element activation = Element::kBf16;  // bf16 rows have no scale.
   Span activation_span = Span::kGroup;
-  bool rotated = false;
+  // The inputs of one Hadamard transform: none, a group, or 256 or 512, which must divide the row.
+  int rotation = 0;
 
   bool operator==(const Scheme&) const = default;
 };
@@ -37,6 +37,14 @@ struct Quantization {
   std::string name = "bf16";
   Scheme experts;
   Scheme dense;  // Attention's projections, dense FFNs and shared experts.
+  // FastDeploy's checkpoints rotate the routed experts' down projections alone.
+  int down_rotation = 0;
+
+  Scheme experts_down() const {
+    Scheme scheme = experts;
+    if (down_rotation > 0) scheme.rotation = down_rotation;
+    return scheme;
+  }
 };
 
 // `value` is that of --quantization: empty, a name, or FastDeploy's JSON with `mix_quant`.

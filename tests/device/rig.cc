@@ -101,15 +101,17 @@ AttentionBlock Rig::MakeAttention(bool qk_norm, bool biased) {
 MoeBlock Rig::MakeMoe(const Router& rules, int shared_width) {
   const int hidden = shape_.hidden;
   const int width = shape_.expert_width;
-  const auto& [name, experts, dense] = shape_.quantization;
+  const Quantization& schemes = shape_.quantization;
   MoeBlock block = {
       .moe_layer = shape_.moe_layers - 1,
       .norm = weights_.MakeNorm(hidden),
       .router = rules,
       .gate_up = weights_.MakeMatrix(
-          {MatrixRole::kGated, shape_.experts, {width, width}, hidden, experts}),
-      .down = weights_.MakeMatrix({MatrixRole::kLinear, shape_.experts, {hidden}, width, experts}),
-      .shared = shared_width > 0 ? weights_.MakeMlp(hidden, shared_width, dense, false) : Mlp{}};
+          {MatrixRole::kGated, shape_.experts, {width, width}, hidden, schemes.experts}),
+      .down = weights_.MakeMatrix(
+          {MatrixRole::kLinear, shape_.experts, {hidden}, width, schemes.experts_down()}),
+      .shared =
+          shared_width > 0 ? weights_.MakeMlp(hidden, shared_width, schemes.dense, false) : Mlp{}};
   block.router.weights = weights_.MakeMatrix({MatrixRole::kRouter, 1, {shape_.experts}, hidden});
   return block;
 }

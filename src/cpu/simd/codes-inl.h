@@ -40,6 +40,26 @@ inline void Rotate(float* group) {
   for (int v = 0; v < kVectors; ++v) hn::StoreU(x[v], kF32, group + Product(v, kLanes));
 }
 
+// One group of a row that is rotated in runs of `size` inputs, or not at all if that is 0.
+// `read(group, values)` gives any group as it was.
+template <class Read>
+void ReadRotated(const Read& read, int group, int size, float* values) {
+  if (size <= kGroupSize) {
+    read(group, values);
+    if (size > 0) Rotate(values);
+    return;
+  }
+  const int stride = size / 2 / kGroupSize;
+  float partner[kGroupSize];
+  ReadRotated(read, group, size / 2, values);
+  ReadRotated(read, group ^ stride, size / 2, partner);
+  const Floats sign = Splat((group & stride) != 0 ? -1.0f : 1.0f);
+  for (int k = 0; k < kGroupSize; k += kLanes) {
+    hn::StoreU(hn::MulAdd(hn::LoadU(kF32, values + k), sign, hn::LoadU(kF32, partner + k)), kF32,
+               values + k);
+  }
+}
+
 // FromE4m3(ToE4m3(x)). Adding 2^20 times the leading power of two leaves three bits below it.
 HWY_INLINE Floats RoundE4m3(Floats x) {
   const Floats magnitude = hn::Min(hn::Abs(x), Splat(448));

@@ -52,18 +52,20 @@ inline void ReadValues(const RandomValues& values, size_t start, int count, floa
 // One group as the quantizer sees it. Returns its peak.
 inline float ReadWeights(const PackTask& task, int output, int group, float* weights) {
   const MatrixShape& shape = task.matrix.shape;
-  const size_t start = Product(output, shape.inputs) + Product(group, kGroupSize);
-  const int count = std::min(kGroupSize, shape.inputs - group * kGroupSize);
-  if (const auto* host = std::get_if<HostValues>(&task.values)) {
-    ReadValues(*host, start, count, weights);
-  } else {
-    ReadValues(std::get<RandomValues>(task.values), start, count, weights);
-  }
-  if (shape.scheme.rotated) {
-    Rotate(weights);
+  const auto read = [&](int source, float* out) HWY_ATTR {
+    const size_t start = Product(output, shape.inputs) + Product(source, kGroupSize);
+    const int count = std::min(kGroupSize, shape.inputs - source * kGroupSize);
+    if (const auto* host = std::get_if<HostValues>(&task.values)) {
+      ReadValues(*host, start, count, out);
+    } else {
+      ReadValues(std::get<RandomValues>(task.values), start, count, out);
+    }
+  };
+  ReadRotated(read, group, shape.scheme.rotation, weights);
+  if (shape.scheme.rotation > 0) {
+    const Floats inverse = Splat(1.0f / static_cast<float>(shape.scheme.rotation));
     for (int k = 0; k < kGroupSize; k += kLanes) {
-      hn::StoreU(hn::Mul(hn::LoadU(kF32, weights + k), Splat(1.0f / kGroupSize)), kF32,
-                 weights + k);
+      hn::StoreU(hn::Mul(hn::LoadU(kF32, weights + k), inverse), kF32, weights + k);
     }
   }
   return PeakOf(weights, kGroupSize);
@@ -189,7 +191,32 @@ inline float PeakOfSpan(const PackTask& task, Slice outputs, Slice groups) {
   return peak;
 }
 
+inline bool PackQuantized(const PackTask& task, const QuantizedValues& values) {
+  const PackedMatrix& matrix = task.matrix;
+  const bool e4m3 = matrix.format == Format::kE4m3;
+  const int offset = e4m3 ? 0 : CodeOffset(matrix.format);
+  uint8_t highest = 0;  // Of the codes without their top bits.
+  for (int group = 0; group < matrix.groups; ++group) {
+    for (int output = task.first; output < task.first + task.count; ++output) {
+      const size_t at = Product(output, matrix.groups) + group;
+      if (!IsFinite(values.scales[at])) return false;
+      uint8_t codes[kGroupSize];
+      for (int k = 0; k < kGroupSize; ++k) {
+        codes[k] = values.codes[at * kGroupSize + k] + offset;
+        highest = std::max<uint8_t>(highest, codes[k] & 0x7f);
+      }
+      const int column = matrix.Column(task.part, output);
+      StoreColumn(codes, matrix.format, matrix.Words(task.index, column, group));
+      *matrix.Scale(task.index, column, group) = values.scales[at];
+    }
+  }
+  return !e4m3 || IsFinite(FromE4m3(highest));
+}
+
 inline bool Pack(const PackTask& task) {
+  if (const auto* quantized = std::get_if<QuantizedValues>(&task.values)) {
+    return PackQuantized(task, *quantized);
+  }
   const int groups = task.matrix.groups;
   const Span span =
       task.matrix.format == Format::kInt4 ? Span::kGroup : task.matrix.shape.scheme.weight_span;

@@ -44,10 +44,12 @@ inline void Normalize(std::span<const float> row, const float* weights, float ep
 }
 
 inline void ReadInputs(const float* row, const MatrixShape& shape, int group, float* values) {
-  for (int k = 0; k < kGroupSize; k += kLanes) {
-    hn::StoreU(LoadAt(row, group * kGroupSize + k, shape.inputs), kF32, values + k);
-  }
-  if (shape.scheme.rotated) Rotate(values);
+  const auto read = [&](int source, float* out) HWY_ATTR {
+    for (int k = 0; k < kGroupSize; k += kLanes) {
+      hn::StoreU(LoadAt(row, source * kGroupSize + k, shape.inputs), kF32, out + k);
+    }
+  };
+  ReadRotated(read, group, shape.scheme.rotation, values);
 }
 
 inline void StoreUnscaled(const float* values, bool rounded, FloatGroup& out) {

@@ -60,7 +60,7 @@ __device__ inline Piece LoadFloats(const float* first, int stride) {
 
 // Rotates the piece if the scheme asks, and returns its largest magnitude. By whole warps.
 __device__ inline float RotateAndMeasure(Piece& piece, const Scheme& scheme) {
-  if (scheme.rotated) Rotate(piece.values);
+  if (scheme.rotation > 0) Rotate(piece.values, scheme.rotation);
   float peak = 0;
 #pragma unroll
   for (const float value : piece.values) peak = fmaxf(peak, fabsf(value));
@@ -119,7 +119,7 @@ __device__ inline void Store(const PackedPiece& packed, const RowBuffer& buffer,
 }
 
 // Turns pieces [first, end) of a bf16 row into a GEMM's input. By a whole block; requires whole
-// groups, and the whole row if it has one scale.
+// groups and rotations, and the whole row if it has one scale.
 __device__ inline void QuantizeStoredRow(const Bf16* source, int first, int end,
                                          const RowBuffer& buffer, int row) {
   const int threads = static_cast<int>(blockDim.x);

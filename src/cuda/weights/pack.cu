@@ -27,14 +27,33 @@ __device__ float Read(const PackSource& source, int row, int column) {
 
 __device__ int OwnColumn() { return blockIdx.y * kGroupSize + Lane() * 4; }
 
-__device__ Quad LoadQuad(const PackSource& source, int row, bool rotated) {
+// The warp's share of a rotation of kSize inputs, at `column`.
+template <int kSize>
+__device__ Quad LoadRotated(const PackSource& source, int row, int column) {
   Quad quad;
+  if constexpr (kSize > kGroupSize) {
+    constexpr int kStride = kSize / 2;
+    quad = LoadRotated<kStride>(source, row, column);
+    const Quad partner = LoadRotated<kStride>(source, row, column ^ kStride);
+    const float sign = (column & kStride) != 0 ? -1.0f : 1.0f;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) quad.values[i] = Read(source, row, OwnColumn() + i);
-  if (!rotated) return quad;
-  Rotate(quad.values);
+    for (int i = 0; i < 4; ++i) quad.values[i] = fmaf(quad.values[i], sign, partner.values[i]);
+  } else {
 #pragma unroll
-  for (float& value : quad.values) value *= 1.0f / kGroupSize;
+    for (int i = 0; i < 4; ++i) quad.values[i] = Read(source, row, column + i);
+    if constexpr (kSize > 0) Rotate(quad.values, kSize);
+  }
+  return quad;
+}
+
+__device__ Quad LoadQuad(const PackSource& source, int row, int rotation) {
+  if (rotation == 0) return LoadRotated<0>(source, row, OwnColumn());
+  Quad quad = rotation == kGroupSize ? LoadRotated<kGroupSize>(source, row, OwnColumn())
+              : rotation == 256      ? LoadRotated<256>(source, row, OwnColumn())
+                                     : LoadRotated<512>(source, row, OwnColumn());
+  const float inverse = 1.0f / static_cast<float>(rotation);
+#pragma unroll
+  for (float& value : quad.values) value *= inverse;
   return quad;
 }
 
@@ -55,7 +74,7 @@ __device__ size_t SpanIndex(Span span, int row) {
 __global__ void FindPeaks(const PackSource source, const Scheme scheme, float* peaks) {
   const int row = blockIdx.x * kWarps + WarpIndex();
   if (row >= source.rows) return;
-  const float peak = Peak(LoadQuad(source, row, scheme.rotated));
+  const float peak = Peak(LoadQuad(source, row, scheme.rotation));
   if (Lane() == 0) {
     atomicMax(reinterpret_cast<unsigned*>(peaks) + SpanIndex(scheme.weight_span, row),
               __float_as_uint(peak));
@@ -156,7 +175,7 @@ __global__ void PackInt4(const PackSource source, const Target target) {
   const Scheme& scheme = target.shape.scheme;
   const auto codes_of = [&](int own) {
     if (source.scales != nullptr) return LoadCodes(source, own, scheme);
-    return QuantizeInt4(LoadQuad(source, own, scheme.rotated), scheme.activation);
+    return QuantizeInt4(LoadQuad(source, own, scheme.rotation), scheme.activation);
   };
   const Codes low = codes_of(row);
   const Codes high = codes_of(row + 8);
@@ -177,7 +196,7 @@ __global__ void PackRows(const PackSource source, const Target target, const flo
     return target.PutScale(output, codes.scale);
   }
   const bool router = shape.role == MatrixRole::kRouter;
-  const Quad quad = LoadQuad(source, row, !router && shape.scheme.rotated);
+  const Quad quad = LoadQuad(source, row, router ? 0 : shape.scheme.rotation);
   const float* w = quad.values;
   if (router) {
     auto* out = reinterpret_cast<float*>(target.matrix);
