@@ -1,1 +1,1 @@
-waybill_module(device USES base quant)
+waybill_module(device USES base image quant)

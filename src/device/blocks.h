@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/exchange.h"
+#include "device/vision.h"
 #include "device/weights.h"
 #include "quant/scheme.h"
 
@@ -16,6 +17,7 @@ struct Rope {
   std::vector<float> frequencies;
   bool interleaved = false;  // Pair i is (2i, 2i + 1), not (i, i + pairs).
   float magnitude = 1;       // Multiplies the cosine and the sine.
+  int spatial_pairs = 0;     // The first so many turn by a row's height and width, alternately.
 };
 
 struct DecoderShape {
@@ -39,6 +41,16 @@ struct DecoderShape {
   float logit_divisor = 1;
   Quantization quantization;
   ExchangeShape exchange;
+  bool fp8_cache = false;  // K and V are e4m3, with a scale for each position and head.
+
+  VisionShape vision;
+  // If not 0, the upper half of the experts are a second group, of this width. The tokens of
+  // `vision` choose among those alone, and all others among the lower half.
+  int image_expert_width = 0;
+
+  int expert_groups() const { return image_expert_width > 0 ? 2 : 1; }
+  int group_experts() const { return experts / expert_groups(); }
+  int GroupOf(TokenId token) const { return vision.tokens.Contains(token) ? 1 : 0; }
 };
 
 struct Linear {
@@ -73,8 +85,8 @@ enum class Gate : uint8_t { kSoftmax, kSigmoid };
 // value with ties to the lower id. Without a bias they are ranked by the logits themselves. A NaN
 // ranks last, so ids are always distinct and in range.
 struct Router {
-  Matrix weights;
-  Vector bias;  // Optional.
+  Matrix weights;  // With a part for each group of experts. A row sees only its own group's.
+  Vector bias;     // Optional.
   Gate gate = Gate::kSoftmax;
   // The experts are cut into equal runs, each scored by the sum of its two largest s + bias. Only
   // those of the best `kept_runs` can be chosen.
@@ -94,6 +106,10 @@ struct MoeBlock {
   Router router;
   Matrix gate_up, down;  // Of the routed experts that this rank holds.
   Mlp shared;            // Optional.
+  // Of the image experts that it holds, whose slots follow the others'. Either count may be 0.
+  Matrix image_gate_up = {{.count = 0}}, image_down = {{.count = 0}};
+
+  int held_experts() const { return down.shape.count + image_down.shape.count; }
 };
 
 struct HeadBlock {

@@ -42,7 +42,8 @@ class Operations {
  public:
   virtual ~Operations() = default;
 
-  // Starts every pass: residual = embedding_scale * table[token]. The table is bf16.
+  // Starts every pass: residual = embedding_scale * table[token], or an image's features. The table
+  // is bf16.
   virtual void Embed(const Matrix& table) = 0;
   virtual void Attend(const AttentionBlock& block) = 0;
   virtual void FeedForward(const DenseBlock& block) = 0;
@@ -96,6 +97,9 @@ class Executor {
   // `cache` holds whole pages of Device::PageBytes(). It and the pass's weights must outlive their
   // use. Graphs are captured here, without running the pass.
   virtual void Bind(const Arena& cache, Pass pass) = 0;
+  // For a shape with a vision tower, which runs before each step on that step's images. The last
+  // image's features are kept for the next chunk, so call this again when the weights change.
+  virtual void BindTower(TowerPass /*pass*/) { throw Error("this back end lacks the operation"); }
 
   // Blocks until the results are on the host. Requires a row on some rank, and a step within the
   // limits whose tokens and pages exist. A row's bits depend on nothing but the weights and its

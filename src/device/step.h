@@ -10,6 +10,7 @@
 #include "base/ids.h"
 #include "device/exchange.h"
 #include "device/sampling.h"
+#include "image/image.h"
 
 namespace waybill {
 
@@ -47,6 +48,23 @@ struct Proposal {
   uint64_t noise_stream = 0;  // From NoiseStream().
 };
 
+// Where a row stands for RoPE. After an image, that is no longer its place in the sequence.
+struct RopePosition {
+  int32_t time = 0, height = 0, width = 0;
+
+  constexpr int32_t ForPair(int pair, int spatial_pairs) const {
+    if (pair >= spatial_pairs) return time;
+    return pair % 2 == 0 ? height : width;
+  }
+};
+
+// Consecutive rows that start from an image's features, in place of their tokens' embeddings.
+struct ImageRows {
+  const Image* image = nullptr;
+  int32_t first_cell = 0;
+  Slice rows;
+};
+
 // Rows are the ranges' positions, one range after another.
 struct Step {
   // Made before anything else, in all layers. No page is both a source and a destination.
@@ -67,6 +85,10 @@ struct Step {
   // With an exchange: every rank's load, by rank. All run the most drafts that any has, with no
   // rows where they have no more. An idle rank's step is otherwise empty.
   std::vector<RankLoad> loads;
+
+  // With a vision tower, every row has a position.
+  std::vector<RopePosition> positions;
+  std::vector<ImageRows> images;
 };
 
 // The most that one step may hold. Scratch memory is sized by these.
@@ -79,6 +101,7 @@ struct StepLimits {
   int probes = 0;
   int tops = 0;  // Of all draws together. One draw has at most kMaxTops, and the vocabulary.
   int drafts = 0;
+  int image_cells = 0;  // Of one image. 0 without a vision tower.
 };
 
 constexpr int kMaxTops = 1024;

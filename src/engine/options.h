@@ -60,6 +60,7 @@ struct EngineOptions {
   // Of the seeds that are drawn for requests without one. If empty, they differ at every start.
   std::optional<uint64_t> seed;
   bool record_routes = false;  // Lets requests ask for traces. Refused for a dense model.
+  bool fp8_cache = false;
 };
 
 }  // namespace waybill

@@ -8,6 +8,7 @@
 
 #include "base/ids.h"
 #include "device/sampling.h"
+#include "image/image.h"
 #include "replay/trace.h"
 
 namespace waybill {
@@ -72,6 +73,7 @@ struct Request {
   bool trace = false;
   // If false, a choice sends its first token, and then the rest at its end or when weights change.
   bool stream = true;
+  std::vector<Image> images;  // One for each run of placeholders in the prompt. See ImageTokens.
 };
 
 // Log-probabilities can be -inf.

@@ -25,6 +25,12 @@ struct Report {
 };
 
 template <>
+struct wire::Codec<Image> {
+  static void Put(std::string& out, const Image& image) { wire::Put(out, image.bitmap()); }
+  static Image Take(std::string_view& in) { return Image(wire::Take<Bitmap>(in)); }
+};
+
+template <>
 struct wire::Codec<Trace> {
   static void Put(std::string& out, const Trace& trace) {
     wire::Put<uint32_t>(out, trace.moe_layers());
