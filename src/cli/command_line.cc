@@ -261,6 +261,14 @@ void AddRolloutFlags(CLI::App& app, CommandLine& line) {
   app.add_flag("--enable-keep-sampling-mask,--return-sampling-mask", line.server.sampling_mask,
                "Returns the tokens that each draw kept, and log-probabilities over those");
   AddChatTemplate(app, line.server.chat_template);
+  AddText(
+      app, "--tool-call-parser",
+      [&](const std::string& name) { line.server.tool_call_parser = ParseToolCallParser(name); },
+      "hermes, glm45, ernie-x1, granite, none, ...; by default, as the chat template suggests");
+  AddText(
+      app, "--reasoning-parser",
+      [&](const std::string& name) { line.server.reasoning_parser = ParseReasoningParser(name); },
+      "qwen3, glm45, ernie-x1, none, ...; likewise");
   AddLogprobsMode(app, line.server.logprobs_mode);
   app.add_option("--max-logprobs", line.engine.max_logprobs,
                  "The most top log-probabilities that a request may ask for")

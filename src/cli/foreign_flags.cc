@@ -15,13 +15,12 @@ constexpr std::string_view kNoSplitSums =
     "splitting sums would change their bits; use 1, and spread the model over N GPUs with "
     "--data-parallel-size N --enable-expert-parallel";
 constexpr std::string_view kNoUpdates = "weights stay as they were loaded; leave it out";
-constexpr std::string_view kNoParsers = "replies carry the model's text unparsed; leave it out";
 
 constexpr auto kFlags = std::to_array<ForeignFlag>({
     // What these ask for always holds, or concerns the other servers' insides.
     {.names = "--enable-logprob,--trust-remote-code,--enable-chunked-prefill"},
     {.names = "--lm-head-fp32,--enable-fp32-lm-head,--moe-gate-fp32"},
-    {.names = "--enable-dp-attention"},
+    {.names = "--enable-dp-attention,--enable-auto-tool-choice"},
     {.names = "--engine-worker-queue-port,--cache-queue-port", .takes_value = true},
     {"--load-choices", true, "use default or default_v1", {"default", "default_v1"}},
 
@@ -30,8 +29,6 @@ constexpr auto kFlags = std::to_array<ForeignFlag>({
     {"--dynamic-load-weight", false, kNoUpdates},
     {"--enable-sleep-mode", false, kNoUpdates},
     {"--enable-memory-saver", false, kNoUpdates},
-    {"--tool-call-parser", true, kNoParsers},
-    {"--reasoning-parser", true, kNoParsers},
 });
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "server/served_model.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -27,6 +28,13 @@ void LogDefaults(const SamplingParams& defaults) {
   spdlog::info("requests that do not set them get these from generation_config.json: {}", taken);
 }
 
+ReplySyntax ChooseSyntax(const ServerOptions& options,
+                         const std::optional<ChatTemplate>& chat_template) {
+  const ReplySyntax own = chat_template ? SyntaxOf(*chat_template) : ReplySyntax();
+  return {.calls = options.tool_call_parser.value_or(own.calls),
+          .reasoning = options.reasoning_parser.value_or(own.reasoning)};
+}
+
 }  // namespace
 
 RoutingShape RoutingShapeOf(const EngineInfo& info) {
@@ -43,11 +51,18 @@ ServedModel::ServedModel(ServerOptions options, const EngineInfo& info,
     : options_(std::move(options)),
       info_(info),
       chat_template_(std::move(chat_template)),
+      reply_syntax_(ChooseSyntax(options_, chat_template_)),
       routing_shape_(RoutingShapeOf(info)) {
   if (name().empty()) options_.served_model_name = info.options.model.string();
+  const std::vector<std::string_view> tags = TagsOf(reply_syntax_);
   for (TokenId token = 0; token < vocabulary().size(); ++token) {
-    longest_token_ = std::max(longest_token_, vocabulary().Bytes(token).size());
+    const std::string_view bytes = vocabulary().Bytes(token);
+    longest_token_ = std::max(longest_token_, bytes.size());
+    if (vocabulary().IsSpecial(token) && std::ranges::count(tags, bytes) > 0) {
+      special_tags_.push_back(token);
+    }
   }
+  if (!tags.empty()) spdlog::info("chat replies are parsed for {}", fmt::join(tags, " "));
   LogDefaults(info_.sampling_defaults);
 }
 

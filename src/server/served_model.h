@@ -31,6 +31,9 @@ class ServedModel {
 
   // Throws RequestError if the model has none.
   const ChatTemplate& chat_template() const;
+  ReplySyntax reply_syntax() const { return reply_syntax_; }
+  // The special tokens that spell one of that syntax's tags.
+  const std::vector<TokenId>& special_tags() const { return special_tags_; }
 
   // Throws RequestError, naming `field`, if there is no tokenizer or the text cannot possibly fit.
   std::vector<TokenId> Encode(const std::string& field, std::string_view text,
@@ -40,6 +43,8 @@ class ServedModel {
   ServerOptions options_;
   const EngineInfo& info_;
   std::optional<ChatTemplate> chat_template_;
+  ReplySyntax reply_syntax_;
+  std::vector<TokenId> special_tags_;
   RoutingShape routing_shape_;
   Vocabulary no_vocabulary_;
   size_t longest_token_ = 0;

@@ -10,6 +10,7 @@
 #include "engine/options.h"
 #include "replay/config.h"
 #include "replay/encoding.h"
+#include "text/reply/syntax.h"
 
 namespace waybill {
 
@@ -22,8 +23,10 @@ struct ServerOptions {
   std::string api_key;              // If set, every other route demands it.
   uint64_t max_body_bytes = uint64_t{512} << 20;
 
-  std::string served_model_name;  // If empty, the model's folder.
-  std::string chat_template;      // As ChatTemplate::Load() takes it.
+  std::string served_model_name;                    // If empty, the model's folder.
+  std::string chat_template;                        // As ChatTemplate::Load() takes it.
+  std::optional<CallSyntax> tool_call_parser;       // If empty, the chat template's.
+  std::optional<ReasoningSyntax> reasoning_parser;  // Likewise.
   LogprobMode logprobs_mode = LogprobMode::kRaw;
   bool sampling_mask = false;  // Choices hold their kept sets, and kProcessed log-probabilities.
 

@@ -38,7 +38,7 @@ jinja::Body ParseFile(const TemplateSource& source) {
   }
 }
 
-jinja::Body ParseFlag(const std::string& flag) {
+std::string ReadFlag(const std::string& flag) {
   std::error_code no_such_file;
   const bool is_file = std::filesystem::exists(flag, no_such_file);
   if (!is_file && flag.find('{') == std::string::npos) {
@@ -46,8 +46,12 @@ jinja::Body ParseFlag(const std::string& flag) {
         "--chat-template is {:?}, but there is no such file; give a file or a template's text",
         flag));
   }
+  return is_file ? ReadTextFile(flag) : flag;
+}
+
+jinja::Body ParseFlag(const std::string& text) {
   try {
-    return jinja::Parse(is_file ? ReadTextFile(flag) : flag);
+    return jinja::Parse(text);
   } catch (const TemplateError& error) {
     throw ConfigError(fmt::format("--chat-template is not a valid template: {}", error.what()));
   }
@@ -166,6 +170,7 @@ Value ReadVariables(const Json& json) {
 struct ChatTemplate::Parts {
   jinja::Body standard;
   std::optional<jinja::Body> tool_use;
+  std::string text;  // Of both.
   Dict variables;
 };
 
@@ -179,11 +184,17 @@ std::optional<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& mode
     if (!sources.standard) return std::nullopt;
     parts->standard = ParseFile(*sources.standard);
     if (sources.tool_use) parts->tool_use = ParseFile(*sources.tool_use);
+    parts->text = sources.standard->text + sources.tool_use.value_or(TemplateSource()).text;
   } else {
-    parts->standard = ParseFlag(flag);
+    parts->text = ReadFlag(flag);
+    parts->standard = ParseFlag(parts->text);
   }
   parts->variables = CommonVariables(model_folder, std::move(clock));
   return ChatTemplate(std::move(parts));
+}
+
+bool ChatTemplate::Mentions(std::string_view text) const {
+  return parts_->text.find(text) != std::string::npos;
 }
 
 std::string ChatTemplate::Render(const Json& messages, const Json& tools,

@@ -7,6 +7,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace waybill {
 
@@ -29,6 +30,9 @@ class ChatTemplate {
   // Throws RequestError if an argument is malformed or the template refuses or fails on it.
   std::string Render(const nlohmann::ordered_json& messages, const nlohmann::ordered_json& tools,
                      bool add_generation_prompt, const nlohmann::ordered_json& variables) const;
+
+  // Whether the template's own text holds `text`.
+  bool Mentions(std::string_view text) const;
 
  private:
   struct Parts;

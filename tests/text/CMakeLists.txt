@@ -1,4 +1,7 @@
 add_executable(tokenizer_driver tokenizer_driver.cc)
 target_link_libraries(tokenizer_driver PRIVATE waybill_text)
 
+add_executable(reply_parser_driver reply_parser_driver.cc)
+target_link_libraries(reply_parser_driver PRIVATE waybill_text)
+
 include(jinja.cmake OPTIONAL)

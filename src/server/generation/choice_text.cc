@@ -11,9 +11,9 @@ ChoiceText::ChoiceText(const Vocabulary& vocabulary, const StopConditions& stop,
                        TextOptions options)
     : vocabulary_(&vocabulary),
       stop_(&stop),
-      include_stop_(options.include_stop),
-      detokenizer_(vocabulary, {.skip_special_tokens = stop.skip_special_tokens,
-                                .continues_text = options.continues_prompt}) {}
+      options_(std::move(options)),
+      detokenizer_(vocabulary,
+                   {.skip_special_tokens = false, .continues_text = options_.continues_prompt}) {}
 
 std::string ChoiceText::Push(std::span<const ScoredToken> tokens,
                              const std::optional<Finish>& finish) {
@@ -23,13 +23,19 @@ std::string ChoiceText::Push(std::span<const ScoredToken> tokens,
       if (finish->reason == FinishReason::kStopString) {
         return text + CutAtStopString(scored.token, *finish);
       }
-      if (finish->reason == FinishReason::kStopToken && !include_stop_) break;
+      if (finish->reason == FinishReason::kStopToken && !options_.include_stop) break;
     }
-    held_ += detokenizer_.Push(scored.token);
+    held_ += Spell(scored.token);
     text += TakeSettled();
   }
   if (finish) text += std::exchange(held_, {}) + detokenizer_.Finish();
   return text;
+}
+
+std::string ChoiceText::Spell(TokenId token) {
+  const bool skipped = stop_->skip_special_tokens && vocabulary_->IsSpecial(token) &&
+                       std::ranges::count(options_.tags, token) == 0;
+  return skipped ? "" : detokenizer_.Push(token);
 }
 
 std::string ChoiceText::TakeSettled() {
@@ -46,13 +52,13 @@ bool ChoiceText::BeginsStopString(std::string_view text) const {
 }
 
 std::string ChoiceText::CutAtStopString(TokenId last, const Finish& finish) {
-  std::string text = std::exchange(held_, {}) + detokenizer_.Push(last);
+  std::string text = std::exchange(held_, {}) + Spell(last);
   text += detokenizer_.Finish();
   const std::string_view bytes = vocabulary_->Bytes(last);
   const std::string beyond = RepairUtf8(bytes.substr(bytes.size() - finish.bytes_after_stop));
   if (text.ends_with(beyond)) text.resize(text.size() - beyond.size());
   // Decoding can alter the match: it drops a first space, and replaces a broken run of bytes.
-  if (!include_stop_ && text.ends_with(finish.stop_string)) {
+  if (!options_.include_stop && text.ends_with(finish.stop_string)) {
     text.resize(text.size() - finish.stop_string.size());
   }
   return text;

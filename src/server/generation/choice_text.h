@@ -21,13 +21,14 @@ class ChoiceText {
   std::string Push(std::span<const ScoredToken> tokens, const std::optional<Finish>& finish);
 
  private:
+  std::string Spell(TokenId token);
   std::string TakeSettled();
   bool BeginsStopString(std::string_view text) const;
   std::string CutAtStopString(TokenId last, const Finish& finish);
 
   const Vocabulary* vocabulary_;
   const StopConditions* stop_;
-  bool include_stop_;
+  TextOptions options_;
   Detokenizer detokenizer_;
   std::string held_;
 };

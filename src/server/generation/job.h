@@ -16,6 +16,7 @@ namespace waybill {
 struct TextOptions {
   bool continues_prompt = false;  // As DecodeOptions::continues_text.
   bool include_stop = false;      // Keeps the stop string or stop token in the text.
+  std::vector<TokenId> tags;      // Special tokens that it always keeps, for a parser.
 };
 
 struct RolloutName {

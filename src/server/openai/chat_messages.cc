@@ -30,9 +30,9 @@ std::string BytesOf(std::span<const TokenId> tokens, const Vocabulary& vocabular
   return bytes;
 }
 
-std::string_view StopOf(const ChoiceResult& choice, const Vocabulary& vocabulary) {
-  if (choice.finish->reason != FinishReason::kStopToken) return choice.finish->stop_string;
-  return vocabulary.Bytes(choice.tokens.back().token);
+std::string_view StopOf(const Finish& finish, const Vocabulary& vocabulary) {
+  if (finish.reason == FinishReason::kStopToken) return vocabulary.Bytes(finish.stop_token);
+  return finish.stop_string;
 }
 
 }  // namespace
@@ -68,10 +68,10 @@ void ChatMessages::Write(JsonWriter& json, const Results& results, const ChoiceN
                          bool streamed) {
   choices_.resize(results.choices.size(), choices_.front());  // At the first call, so unused.
   Choice& choice = choices_[news.index];
-  const ChoiceResult& result = results.choices[news.index];
+  const std::optional<Finish>& finish = results.choices[news.index].finish;
   ReplyParts parts;
   choice.parser.Push(news.text, parts);
-  if (result.finish) choice.parser.Finish(StopOf(result, vocabulary_), parts);
+  if (finish) choice.parser.Finish(StopOf(*finish, vocabulary_), parts);
 
   json.Key("content").String(parts.content);
   if (!parts.reasoning.empty()) json.Key("reasoning_content").String(parts.reasoning);

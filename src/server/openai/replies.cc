@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "server/json/writer.h"
+#include "server/openai/chat_messages.h"
 #include "server/openai/logprobs.h"
 #include "server/reply_fields.h"
 #include "server/sglang/meta_info.h"
@@ -77,6 +78,7 @@ class OpenAiFormat : public ReplyFormat {
   virtual std::string_view ObjectName(bool streamed) const = 0;
   virtual void WriteContent(JsonWriter& json, const Results& results, const ChoiceNews& news,
                             bool streamed) = 0;
+  virtual bool CalledTools(int /*index*/) const { return false; }
   // In a whole reply, and in the first event of a stream.
   virtual void WriteTopLevel(JsonWriter& /*json*/, const Results& /*results*/) const {}
 
@@ -101,7 +103,13 @@ class OpenAiFormat : public ReplyFormat {
     if (finish && ChoiceHoldsTrace(results, news.index)) {
       WriteTrace(json, results, news.index, model_, *options_.trace);
     }
-    WriteFinishReason(json, finish);
+    const bool stopped = finish && (finish->reason == FinishReason::kStopToken ||
+                                    finish->reason == FinishReason::kStopString);
+    if (stopped && CalledTools(news.index)) {
+      json.Key("finish_reason").String("tool_calls");
+    } else {
+      WriteFinishReason(json, finish);
+    }
     json.EndObject();
   }
 
@@ -131,7 +139,8 @@ class OpenAiFormat : public ReplyFormat {
 
 class ChatFormat : public OpenAiFormat {
  public:
-  using OpenAiFormat::OpenAiFormat;
+  ChatFormat(const ServedModel& model, ReplyOptions options, ReplyParser parser)
+      : OpenAiFormat(model, std::move(options)), messages_(model.vocabulary(), std::move(parser)) {}
 
  private:
   std::string_view ObjectName(bool streamed) const override {
@@ -142,7 +151,7 @@ class ChatFormat : public OpenAiFormat {
                     bool streamed) override {
     json.Key(streamed ? "delta" : "message").BeginObject();
     if (news.first) json.Key("role").String("assistant");
-    json.Key("content").String(news.text);
+    messages_.Write(json, results, news, streamed);
     WriteBothIdLists(json, results.prompts.front(), news);
     json.EndObject().Key("logprobs");
     if (options().logprobs) {
@@ -152,10 +161,14 @@ class ChatFormat : public OpenAiFormat {
     }
   }
 
+  bool CalledTools(int index) const override { return messages_.CalledTools(index); }
+
   void WriteTopLevel(JsonWriter& json, const Results& results) const override {
     if (options().token_ids) json.Key("prompt_token_ids").Tokens(results.prompts.front().tokens());
     WritePromptLogprobs(json, results.prompts.front());
   }
+
+  ChatMessages messages_;
 };
 
 class CompletionFormat : public OpenAiFormat {
@@ -189,8 +202,9 @@ class CompletionFormat : public OpenAiFormat {
 
 }  // namespace
 
-std::unique_ptr<ReplyFormat> MakeChatFormat(const ServedModel& model, ReplyOptions options) {
-  return std::make_unique<ChatFormat>(model, std::move(options));
+std::unique_ptr<ReplyFormat> MakeChatFormat(const ServedModel& model, ReplyOptions options,
+                                            ReplyParser parser) {
+  return std::make_unique<ChatFormat>(model, std::move(options), std::move(parser));
 }
 
 std::unique_ptr<ReplyFormat> MakeCompletionFormat(const ServedModel& model, ReplyOptions options) {

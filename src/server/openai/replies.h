@@ -7,6 +7,7 @@
 
 #include "server/generation/job.h"
 #include "server/served_model.h"
+#include "text/reply/parser.h"
 
 namespace waybill {
 
@@ -24,7 +25,8 @@ struct ReplyOptions {
 };
 
 // `model` must outlive the format.
-std::unique_ptr<ReplyFormat> MakeChatFormat(const ServedModel& model, ReplyOptions options);
+std::unique_ptr<ReplyFormat> MakeChatFormat(const ServedModel& model, ReplyOptions options,
+                                            ReplyParser parser);
 std::unique_ptr<ReplyFormat> MakeCompletionFormat(const ServedModel& model, ReplyOptions options);
 
 // The reply to GET /v1/models.

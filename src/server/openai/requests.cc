@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/openai/chat_messages.h"
 #include "server/openai/replies.h"
 #include "server/request_fields.h"
 #include "text/tokenizer.h"
@@ -147,12 +148,6 @@ std::vector<TokenId> Render(const Chat& chat, const ServedModel& model) {
   return model.Encode(chat.messages.name(), text, chat.add_special_tokens);
 }
 
-void CheckToolChoice(const JsonField& field) {
-  if (!field.present()) return;
-  if (field.IsString() && (field.String() == "auto" || field.String() == "none")) return;
-  field.Refuse(R"(a call cannot be forced; use "auto" or "none")");
-}
-
 std::string Spell(const std::vector<TokenId>& tokens, const ServedModel& model) {
   const auto& tokenizer = model.info().tokenizer;
   return tokenizer ? tokenizer->Decode(tokens, {.skip_special_tokens = false}) : "";
@@ -165,17 +160,17 @@ Job ReadChatRequest(std::string_view body, const ServedModel& model, UnknownFiel
   JsonObject fields({json, ""});
   ReplyOptions reply = ReadReplyOptions(fields, model, /*is_chat=*/true);
   if (reply.echo) fields["echo"].Refuse("a chat cannot be echoed; use /v1/completions");
-  CheckToolChoice(fields["tool_choice"]);
   JobItem item = ReadItem(fields, model, reply, "chatcmpl");
 
   const int vocabulary = model.info().shape.vocabulary;
   const Chat chat = ReadChat(fields);
   const JsonField ids = PromptIds(fields);
-  SetPrompt(Resumed(ids.IsBlank() ? Render(chat, model) : ids.Tokens(vocabulary),
-                    fields["completion_token_ids"].Tokens(vocabulary)),
+  const std::vector<TokenId> resumed = fields["completion_token_ids"].Tokens(vocabulary);
+  SetPrompt(Resumed(ids.IsBlank() ? Render(chat, model) : ids.Tokens(vocabulary), resumed),
             ids.IsBlank() ? chat.messages : ids, TraceStartField(fields), model, item);
+  ReplyParser parser = ReadReplyParser(fields, model, !ids.IsBlank(), resumed.size(), item);
   Job job{.stream = fields["stream"].Bool().value_or(false),
-          .format = MakeChatFormat(model, std::move(reply))};
+          .format = MakeChatFormat(model, std::move(reply), std::move(parser))};
   job.batch.Add(std::move(item));
   unknown.Log(fields);
   return job;
