@@ -141,7 +141,8 @@ def test_the_traces_of_a_rollouts_turns_join_into_the_whole(agent, actor, sends_
 
 
 @pytest.mark.parametrize(
-    "speculation", [[], ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']]
+    "speculation",
+    [[], ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']],
 )
 def test_the_clients_accumulator_makes_the_whole_reply_of_a_stream(actor, speculation):
     # The script in the prompt gives the n-gram drafts something to find.

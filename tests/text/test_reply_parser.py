@@ -218,4 +218,6 @@ def test_long_repetitions_neither_hang_nor_overflow_the_stack(settings):
     nested = "<tool_call>" + "[" * 500_000 + "]" * 499_999 + " ?]</tool_call>"
     texts = [nested, "<tool_call>" * 100_000, "<tool_call>" + "\n" * 1_000_000, "<" * 1_000_000]
     parsed = parse_all([settings | {"pieces": [text]} for text in texts])
-    assert [parts == ("", text, []) for parts, text in zip(parsed, texts, strict=True)] == [True] * 4
+    assert [parts == ("", text, []) for parts, text in zip(parsed, texts, strict=True)] == [
+        True
+    ] * 4
