@@ -10,7 +10,6 @@ from harness import EMBEDDED_MODEL, serve
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from server.calls import CHAT, COMPLETIONS, EOS
 from tokenizers import AddedToken, Tokenizer
-
 from waybill import routing_shape, trace_from_reply
 
 # Qwen's syntax. Each turn starts with a token of its own, and in the second the prompt opens the

@@ -88,7 +88,7 @@ def test_what_a_published_template_writes_comes_back(name, thinks):
         for content, calls in [("One\n\n <b> two", []), ("", CALLS), ("Wait.", CALLS[:1])]:
             answer = {"role": "assistant", "content": content, "reasoning_content": reasoning}
             answer["tool_calls"] = [{"function": {"name": n, "arguments": a}} for n, a in calls]
-            chat = render([*question, answer])
+            chat = render([*question, answer], enable_thinking=bool(reasoning))
             assert chat.startswith(prompt)
             text = chat.removeprefix(prompt).removesuffix("<|im_end|>\n")
             requests += [{"template": template, "tools": TOOLS, "prompt": prompt, "pieces": [text]}]
