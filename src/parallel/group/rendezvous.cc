@@ -34,7 +34,7 @@ struct Caller {
 std::optional<Hello> ReadHello(std::string_view frame) {
   if (!frame.starts_with(kGreeting)) return std::nullopt;
   try {
-    const auto hello = wire::Decode<Hello>(frame.substr(kGreeting.size()));
+    auto hello = wire::Decode<Hello>(frame.substr(kGreeting.size()));
     if (hello.rank > 0 && hello.rank < hello.ranks && hello.for_gathers <= 1) return hello;
     return std::nullopt;
   } catch (const Error&) {

@@ -77,10 +77,9 @@ void Group::Take(int from, const std::string& frame) {
 void Group::CheckTimes(Duration passed) {
   const double timeout = options_.timeout.count();
   for (int from = 0; from < std::ssize(silences_); ++from) {
+    silences_[from] += passed;
     // Half, so that the silent rank is named before a step that waits for it runs out of time.
-    if (!contacts_.messages[from].open() || (silences_[from] += passed) <= options_.timeout / 2) {
-      continue;
-    }
+    if (!contacts_.messages[from].open() || silences_[from] <= options_.timeout / 2) continue;
     Announce(fmt::format(
         "rank {} has been silent for {} s, half of --rank-timeout; it or its link is down", from,
         timeout / 2));
