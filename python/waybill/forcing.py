@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from waybill.routers import family_of, find_routers
+from waybill.routers import family_of, find_routers, places_of
 from waybill.trace import RoutingShape, Trace, TraceError, as_array, checked
 
 if TYPE_CHECKING:
@@ -26,21 +26,28 @@ def routing_shape(model: nn.Module) -> RoutingShape:
     if not routers:
         raise TraceError(
             f"{type(model).__name__} has no router that waybill can replay; use a model of "
-            "transformers 5 of the type ernie4_5_moe, glm4_moe, granitemoe or qwen3_moe"
+            "transformers 5 of the type ernie4_5_moe, ernie4_5_vl_moe, glm4_moe, granitemoe or "
+            "qwen3_moe"
         )
     places = [re.split(r"\.(?=\d+\.)", name, maxsplit=1) for name in routers]
+    layers = sorted({int(rest.partition(".")[0]) for _, rest in places})
     router = next(iter(routers.values()))
     return RoutingShape(
         num_layers=len(list(model.get_submodule(places[0][0]).children())),
-        moe_layers=tuple(int(rest.partition(".")[0]) for _, rest in places),
-        num_experts=router.num_experts,
+        moe_layers=tuple(layers),
+        num_experts=router.num_experts * len(routers) // len(layers),
         top_k=router.top_k,
     )
 
 
 @contextmanager
 def replay(
-    model: nn.Module, trace: Any, attention_mask: Any = None, *, force: bool = True
+    model: nn.Module,
+    trace: Any,
+    attention_mask: Any = None,
+    *,
+    force: bool = True,
+    moe_mm_token_type_ids: Any = None,
 ) -> Iterator[Replay]:
     """Makes each forward pass in the block take its experts from `trace`.
 
@@ -50,12 +57,16 @@ def replay(
     `trace` is one trace, or one for each sequence of the batch. A padded batch needs its
     `attention_mask`. A sequence may include its last token or not. That token, padding, and rows
     of -1 go where the router sends them. With `force` off all do, and the block only observes.
+
+    With images, ERNIE VL needs the `moe_mm_token_type_ids` that the model is given.
     """
     state = Replay(routing_shape(model), trace, attention_mask, force)
     forwards = {
-        router: _Forward(router, _own_forward(router), state, layer)
-        for layer, router in enumerate(find_routers(model).values())
+        router: _Forward(router, _own_forward(router), state, layer, group)
+        for router, (layer, group) in places_of(model).items()
     }
+    if any(forward.group for forward in forwards.values()):
+        state._set_groups(moe_mm_token_type_ids, next(iter(forwards)).num_experts)
     with ExitStack() as stack:
         stack.enter_context(_installed(forwards.values()))
         for module in model.modules():
@@ -83,6 +94,7 @@ class Replay:
             table[sequence, columns] = traces[sequence]
         self._table = torch.from_numpy(table)
         self._own: list[Tensor | None] = [None] * len(shape.moe_layers)
+        self._groups: Tensor | None = None  # Of each token, if some go to image experts.
 
     def own_routes(self) -> list[Trace]:
         """For each sequence, what the routers would have chosen in the last pass.
@@ -94,6 +106,41 @@ class Replay:
             raise TraceError("there are no routes yet; run the model inside the block first")
         batch = np.stack(layers, axis=2).astype(np.int32)
         return [batch[sequence, columns] for sequence, columns in enumerate(self._columns)]
+
+    def _set_groups(self, types: Any, group_experts: int) -> None:
+        import torch
+
+        none = np.zeros(self._table.shape[:2], bool)
+        groups = torch.from_numpy(none if types is None else as_array(types) != 0)
+        if groups.shape not in [(len(self._table), width) for width in self._widths]:
+            raise TraceError(
+                f"moe_mm_token_type_ids has the shape {tuple(groups.shape)}, but the trace is for "
+                f"{len(self._table)} sequence(s) of {' or '.join(map(str, self._widths))} tokens"
+            )
+        table = self._table[:, : groups.shape[1]].flatten(2)
+        wrong = ((table != _FREE) & (table // group_experts != groups[..., None])).any(-1)
+        if wrong.any():
+            sequence, token = wrong.nonzero()[0].tolist()
+            raise TraceError(
+                f"token {token} of sequence {sequence} went to the other group of experts; pass "
+                "moe_mm_token_type_ids, with 1 on the placeholders and on the markers around them"
+            )
+        self._groups = groups.flatten() if groups.any() else None
+
+    def _choose_in_group(self, layer: int, group: int, first_expert: int, own: Tensor) -> Tensor:
+        """`own` has only the rows of that group, whose router counts experts from 0."""
+        if self._groups is None:
+            if group:
+                raise TraceError("the model was given moe_mm_token_type_ids; pass replay the same")
+            return self._choose(layer, own)
+        rows = (self._groups == group).to(own.device)
+        if len(own) != rows.sum():
+            raise TraceError("the model was given other moe_mm_token_type_ids than replay")
+        earlier = self._own[layer] if group else None  # The text router has just run.
+        batch = own.new_zeros(len(rows), own.shape[1]) if earlier is None else earlier.flatten(0, 1)
+        return (
+            self._choose(layer, batch.index_put((rows,), own + first_expert))[rows] - first_expert
+        )
 
     def _choose(self, layer: int, own: Tensor) -> Tensor:
         sequences = len(self._table)
@@ -144,12 +191,14 @@ class _Forward:
     own: Callable[..., tuple[Tensor, ...]]
     state: Replay
     layer: int
+    group: int
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         family = family_of(self.router)
         assert family is not None
         logits, own_weights, own_experts = self.own(*args, **kwargs)[:: family.order]
-        experts = self.state._choose(self.layer, own_experts)
+        first_expert = self.group * self.router.num_experts
+        experts = self.state._choose_in_group(self.layer, self.group, first_expert, own_experts)
         weights = family.weigh(self.router, logits.float(), experts).to(own_weights.dtype)
         return (logits, weights, experts)[:: family.order]
 

@@ -39,6 +39,7 @@ def _glm(router: Any, logits: Tensor, experts: Tensor) -> Tensor:
 
 _FAMILIES = {
     "Ernie4_5_MoeTopKRouter": Family(_ernie),
+    "Ernie4_5_VLMoeMoeTopKRouter": Family(_ernie),
     "Glm4MoeTopkRouter": Family(_glm),
     "GraniteMoeTopKRouter": Family(_softmax, order=-1),
     "Qwen3MoeTopKRouter": Family(_softmax),
@@ -52,5 +53,16 @@ def family_of(module: nn.Module) -> Family | None:
 
 
 def find_routers(model: nn.Module) -> dict[str, Any]:
-    """Each MoE layer's router under its name, in order. A dense model has none."""
+    """Each router under its name, in order. A dense model has none."""
     return {name: module for name, module in model.named_modules() if family_of(module)}
+
+
+def places_of(model: nn.Module) -> dict[Any, tuple[int, int]]:
+    """Each router's MoE layer, and its group of experts: 1 for ERNIE VL's image experts, else 0."""
+    places = {}
+    layer = -1
+    for name, router in find_routers(model).items():
+        group = int(".vision_moe." in name)
+        layer += 1 - group
+        places[router] = layer, group
+    return places

@@ -40,7 +40,7 @@ PageId PageCache::Find(const PageKey& key) const {
   for (PageId id = buckets_[BucketOf(key)]; id != kNoPage; id = pages_[id].next_in_bucket) {
     const Page& page = pages_[id];
     if (page.parent_serial == SerialOf(key.parent) && page.salt == SaltOf(key) &&
-        std::ranges::equal(page.tokens, key.tokens)) {
+        page.images == key.images && std::ranges::equal(page.tokens, key.tokens)) {
       return id;
     }
   }
@@ -54,6 +54,7 @@ void PageCache::Publish(PageId page, const PageKey& key, std::shared_ptr<const R
   entry.parent_serial = SerialOf(key.parent);
   std::ranges::copy(key.tokens, entry.tokens.begin());
   entry.salt = SaltOf(key);
+  entry.images = key.images;
   entry.routes = std::move(routes);
   entry.bucket = BucketOf(key);
   entry.next_in_bucket = std::exchange(buckets_[entry.bucket], page);
@@ -74,8 +75,9 @@ void PageCache::WithdrawAll() {
 }
 
 uint32_t PageCache::BucketOf(const PageKey& key) const {
-  const uint64_t past =
+  uint64_t past =
       key.parent == kNoPage ? XXH3_64bits(key.salt.data(), key.salt.size()) : SerialOf(key.parent);
+  if (!key.images.empty()) past = XXH3_64bits_withSeed(key.images.data(), key.images.size(), past);
   return XXH3_64bits_withSeed(key.tokens.data(), key.tokens.size_bytes(), past) &
          (buckets_.size() - 1);
 }

@@ -19,7 +19,8 @@ constexpr PageId kNoPage = -1;
 struct PageKey {
   PageId parent = kNoPage;  // None at position 0. Else published, or held since it was.
   std::span<const TokenId, kPageTokens> tokens;
-  std::string_view salt;  // Counts at position 0 only: the parent stands for it afterwards.
+  std::string_view salt;    // Counts at position 0 only: the parent stands for it afterwards.
+  std::string_view images;  // Identifies those that begin here, since their tokens are all alike.
 };
 
 // Who holds each page of K and V, and which full pages can be found again by their tokens. A
@@ -63,6 +64,7 @@ class PageCache {
     uint64_t parent_serial = 0;
     std::array<TokenId, kPageTokens> tokens = {};
     std::string salt;
+    std::string images;
     std::shared_ptr<const RouteBlock> routes;
   };
 

@@ -238,6 +238,7 @@ void Exchange::CheckRecord(const std::byte* record, int peer) {
   bool valid = *At<uint16_t>(record, record_.source) < shape_.ranks;
   for (int choice = 0; choice < model_.top_k; ++choice) {
     valid &= ids[choice] < model_.experts && std::count(ids, ids + choice, ids[choice]) == 0;
+    valid &= ids[choice] / model_.group_experts() == ids[0] / model_.group_experts();
   }
   if (!valid) Fail(peer, "sent a token with impossible experts or source");
 }

@@ -56,6 +56,10 @@ void CpuExecutor::Bind(const Arena& cache, Pass pass) {
   pass_ = std::move(pass);
 }
 
+void CpuExecutor::BindTower(TowerPass pass) {
+  tower_.emplace(shape_, scratch_.tower, kernels_, pool_, std::move(pass));
+}
+
 StepResult CpuExecutor::Run(const Step& step) {
   step_ = &step;
   rows_ = static_cast<int>(step.tokens.size());
@@ -83,8 +87,27 @@ void CpuExecutor::PlaceRows() {
 }
 
 void CpuExecutor::WriteTurns(int row) {
-  kernels_.rope_turns(signed_frequencies_, scratch_.places[row].position, shape_.rope.magnitude,
-                      Turns(row));
+  const Rope& rope = shape_.rope;
+  if (!shape_.vision) {
+    kernels_.rope_turns(signed_frequencies_, scratch_.places[row].position, rope.magnitude,
+                        Turns(row));
+    return;
+  }
+  const int size = static_cast<int>(signed_frequencies_.size());
+  std::array<float, kMaxHeadDim> angles;
+  for (int i = 0; i < size; ++i) {
+    const int pair = rope.interleaved ? i / 2 : i % (size / 2);
+    const int position = step_->positions[row].ForPair(pair, rope.spatial_pairs);
+    angles[i] = static_cast<float>(position) * signed_frequencies_[i];
+  }
+  kernels_.rope_turns(std::span(angles).first(size), 1, rope.magnitude, Turns(row));
+}
+
+void CpuExecutor::SupplyFeatures() {
+  for (const auto& [image, first_cell, rows] : step_->images) {
+    std::copy_n(tower_->Features(*image) + Product(first_cell, shape_.hidden),
+                Product(rows.count, shape_.hidden), Residual(rows.first));
+  }
 }
 
 StepResult CpuExecutor::Results() const {
@@ -120,6 +143,7 @@ void CpuExecutor::Embed(const Matrix& table) {
     kernels_.embed(packed, step_->tokens[row], shape_.embedding_scale, Residual(row));
     WriteTurns(row);
   });
+  SupplyFeatures();
 }
 
 void CpuExecutor::WriteCache(const AttentionBlock& block) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,6 +26,7 @@ class CpuExecutor final : public Executor, private Operations {
   void Connect(const Link& link) override;
   void Disconnect() override;
   void Bind(const Arena& cache, Pass pass) override;
+  void BindTower(TowerPass pass) override;
   StepResult Run(const Step& step) override;
   void Release() override { arena_.Release(/*keep=*/false); }
   void Restore() override { arena_.Restore(); }
@@ -54,8 +56,11 @@ class CpuExecutor final : public Executor, private Operations {
   int MostRows() const;
   // Runs this rank's experts, and leaves their outputs in the slots.
   void Serve(const MoeBlock& block, const RoutedRows& rows);
+  // Likewise for one group, whose blocks have indices of its own matrices.
+  void ServeGroup(const Matrix& gate_up, const Matrix& down, const RoutedRows& rows,
+                  std::span<const RowBlock> blocks);
   // Fills the slots, and returns them in blocks of one expert each.
-  std::span<const RowBlock> SortByExpert(const RoutedRows& rows, int experts);
+  std::span<RowBlock> SortByExpert(const RoutedRows& rows, int experts);
   std::span<ExpertId> Routes(int row, const MoeBlock& block) const;
 
   // These are in drafting.cc.
@@ -69,6 +74,7 @@ class CpuExecutor final : public Executor, private Operations {
 
   void PlaceRows();
   void WriteTurns(int row);
+  void SupplyFeatures();
   StepResult Results() const;
 
   // Quantizes the norm of the residual for each reader. `sources` picks rows, if it is not null.
@@ -98,6 +104,7 @@ class CpuExecutor final : public Executor, private Operations {
   Exchange exchange_;  // Unused on one rank.
   PageLayout cache_;
   Pass pass_;
+  std::optional<Tower> tower_;
 
   const Step* step_ = nullptr;      // Only during Run().
   int rows_ = 0;                    // The step's or, while drafting, one for each proposal.

@@ -19,9 +19,14 @@ void CpuExecutor::Route(const MoeBlock& block) {
             .out = scratch_.router_logits},
            rows_);
   pool_.For(rows_, [&](int row, int /*thread*/) {
-    const std::span logits(scratch_.router_logits + Product(row, shape_.experts), shape_.experts);
-    kernels_.choose_experts(block.router, logits, Routes(row, block),
+    const int experts = shape_.group_experts();
+    const int first = shape_.vision ? shape_.GroupOf(step_->tokens[row]) * experts : 0;
+    Router of_group = block.router;
+    if (of_group.bias) of_group.bias.data += first;
+    const std::span logits(scratch_.router_logits + Product(row, shape_.experts) + first, experts);
+    kernels_.choose_experts(of_group, logits, Routes(row, block),
                             scratch_.choice_weights + Product(row, shape_.top_k));
+    for (ExpertId& id : Routes(row, block)) id += first;
   });
 }
 
@@ -49,24 +54,35 @@ int CpuExecutor::MostRows() const {
 }
 
 void CpuExecutor::Serve(const MoeBlock& block, const RoutedRows& rows) {
-  const std::span<const RowBlock> blocks = SortByExpert(rows, block.down.shape.count);
+  const std::span<RowBlock> blocks = SortByExpert(rows, block.held_experts());
+  const int text_experts = block.down.shape.count;
+  const auto image = std::ranges::lower_bound(blocks, text_experts, {}, &RowBlock::index);
+  for (RowBlock& each : std::span(image, blocks.end())) each.index -= text_experts;
+  ServeGroup(block.gate_up, block.down, rows, {blocks.begin(), image});
+  ServeGroup(block.image_gate_up, block.image_down, rows, {image, blocks.end()});
+}
+
+void CpuExecutor::ServeGroup(const Matrix& gate_up, const Matrix& down, const RoutedRows& rows,
+                             std::span<const RowBlock> blocks) {
   if (blocks.empty()) return;
-  const PackedMatrix down(block.down);
-  Multiply({.matrix = PackedMatrix(block.gate_up),
+  const PackedMatrix packed_down(down);
+  const int first = blocks.front().first;
+  Multiply({.matrix = PackedMatrix(gate_up),
             .inputs = rows.inputs,
             .sources = scratch_.slot_rows,
             .out = scratch_.expert_hidden},
            blocks);
-  Quantize(scratch_.expert_hidden, blocks.back().first + blocks.back().count,
-           {down, scratch_.down_inputs});
-  Multiply({.matrix = down,
+  Quantize(scratch_.expert_hidden + Product(first, down.shape.inputs),
+           blocks.back().first + blocks.back().count - first,
+           {packed_down, scratch_.down_inputs + first * packed_down.row_bytes()});
+  Multiply({.matrix = packed_down,
             .inputs = scratch_.down_inputs,
             .weights = scratch_.slot_weights,
             .out = scratch_.expert_outputs},
            blocks);
 }
 
-std::span<const RowBlock> CpuExecutor::SortByExpert(const RoutedRows& rows, int experts) {
+std::span<RowBlock> CpuExecutor::SortByExpert(const RoutedRows& rows, int experts) {
   const auto for_each_choice = [&](const auto& visit) {
     for (int row = 0; row < rows.count; ++row) {
       for (int k = 0; k < shape_.top_k; ++k) {

@@ -6,13 +6,14 @@ namespace waybill::cpu {
 
 Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int threads,
                  ArenaLayout& layout)
-    : exchange(shape, limits, layout) {
+    : exchange(shape, limits, layout), tower(shape, limits, threads, layout) {
   const size_t rows = limits.rows;
   const size_t moe_rows = shape.moe_layers > 0 ? rows : 0;
   const size_t choices = rows * shape.top_k;
   const size_t slots = ServedChoices(shape, limits);
   const size_t proposals = limits.drafts > 0 ? limits.ranges : 0;
   const int joined_width = (1 + shape.draft_layers) * shape.hidden;
+  const int expert_width = std::max(shape.expert_width, shape.image_expert_width);
   const int q_width = shape.heads * shape.head_dim;
   const int qkv_width = q_width + 2 * shape.kv_heads * shape.head_dim;
 
@@ -32,8 +33,8 @@ Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int thread
   slot_rows = layout.Take<int32_t>(slots);
   slot_weights = layout.Take<float>(slots);
   expert_inputs = layout.TakeBytes(moe_rows * MaxRowBytes(shape.hidden));
-  expert_hidden = layout.Take<float>(slots * shape.expert_width);
-  down_inputs = layout.TakeBytes(slots * MaxRowBytes(shape.expert_width));
+  expert_hidden = layout.Take<float>(slots * expert_width);
+  down_inputs = layout.TakeBytes(slots * MaxRowBytes(expert_width));
   expert_outputs = layout.Take<float>(slots * shape.hidden);
   shared_outputs = layout.Take<float>(moe_rows * shape.hidden);
 

@@ -5,6 +5,7 @@
 
 #include "cpu/exchange_scratch.h"
 #include "cpu/kernels.h"
+#include "cpu/tower.h"
 #include "device/arena_layout.h"
 
 namespace waybill::cpu {
@@ -41,6 +42,7 @@ struct Scratch {
   float* expert_outputs;
   float* shared_outputs;
   ExchangeScratch exchange;
+  TowerScratch tower;
 
   int32_t* scored_rows;  // The rows that have a draw, each once.
   int32_t* logit_rows;   // For each row of the step, its place among those, or -1.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/hash.h"
+#include "image/resize.h"
 
 namespace waybill {
 namespace {
@@ -26,7 +27,9 @@ Admission::Admission(const EngineInfo& info)
              .max_logprobs = info.options.max_logprobs,
              .eos_tokens = info.eos_tokens,
              .has_tokenizer = info.tokenizer != nullptr,
-             .records_routes = info.options.record_routes},
+             .records_routes = info.options.record_routes,
+             .image_tokens = info.shape.vision.tokens,
+             .image_cells = info.shape.vision ? MostCells(info.shape.vision.pixels) : 0},
       queue_size_(info.options.max_queued_requests),
       seed_(info.options.seed.value_or(RandomSeed())),
       seeds_drawn_(info.rank * kSeedsOfOneRank) {}

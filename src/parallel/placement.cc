@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 #include <span>
 
 #include "base/errors.h"
@@ -46,8 +45,8 @@ void Divide(int begin, int end, std::span<std::vector<ExpertId>> ranks) {
   }
   for (int rank = 0; rank < count; ++rank) {
     const int first = begin + (end - begin) * rank / count;
-    ranks[rank].resize(begin + (end - begin) * (rank + 1) / count - first);
-    std::iota(ranks[rank].begin(), ranks[rank].end(), first);
+    const int next = begin + (end - begin) * (rank + 1) / count;
+    for (int expert = first; expert < next; ++expert) ranks[rank].push_back(expert);
   }
 }
 
@@ -96,25 +95,33 @@ struct CoverFinder {
   }
 };
 
-// Writes each expert's subtree, and returns the size of the largest cover.
-int MarkCovers(std::span<ExpertHome> homes, int ranks, int ranks_per_owner,
+// Writes each expert's subtree, and returns the size of the largest cover. Each group of experts is
+// a subtree with covers of its own, since no token has experts of two.
+int MarkCovers(std::span<ExpertHome> homes, int group_experts, int ranks, int ranks_per_owner,
                ExpertId ExpertHome::* subtree) {
-  CoverFinder finder = {homes, ranks_per_owner, subtree, std::vector<int>(ranks / ranks_per_owner)};
-  finder.Visit(0, static_cast<int>(homes.size()));
-  return std::ranges::max(finder.sizes);
+  int largest = 0;
+  for (int first = 0; first < std::ssize(homes); first += group_experts) {
+    CoverFinder finder = {homes, ranks_per_owner, subtree,
+                          std::vector<int>(ranks / ranks_per_owner)};
+    finder.Visit(first, first + group_experts);
+    largest = std::max(largest, std::ranges::max(finder.sizes));
+  }
+  return largest;
 }
 
 }  // namespace
 
 Placement DefaultPlacement(const DecoderShape& model, int ranks) {
-  if (ranks > model.experts) {
+  const int experts = model.group_experts();
+  if (ranks > experts) {
     throw ConfigError(fmt::format(
         "--data-parallel-size is {}, but the model has only {} experts to spread; use fewer ranks, "
         "or replicate experts with --expert-placement",
-        ranks, model.experts));
+        ranks, experts));
   }
   LayerPlacement layer(ranks);
-  Divide(0, model.experts, layer);
+  for (int first = 0; first < model.experts; first += experts)
+    Divide(first, first + experts, layer);
   Placement placement(model.moe_layers + model.draft_layers, layer);
   return placement;
 }
@@ -132,8 +139,10 @@ ExchangeShape MakeExchangeShape(const DecoderShape& model, const Placement& plac
         exchange.homes.push_back(ChooseCopy(of_expert, source, ranks_per_node));
       }
       const std::span homes = std::span(exchange.homes).last(model.experts);
-      const int rank_cover = MarkCovers(homes, ranks, 1, &ExpertHome::rank_subtree);
-      const int node_cover = MarkCovers(homes, ranks, ranks_per_node, &ExpertHome::node_subtree);
+      const int rank_cover =
+          MarkCovers(homes, model.group_experts(), ranks, 1, &ExpertHome::rank_subtree);
+      const int node_cover = MarkCovers(homes, model.group_experts(), ranks, ranks_per_node,
+                                        &ExpertHome::node_subtree);
       exchange.rank_replies = std::clamp(rank_cover, exchange.rank_replies, model.top_k);
       exchange.node_replies = std::clamp(node_cover, exchange.node_replies, model.top_k);
     }

@@ -26,7 +26,8 @@ using LayerPlacement = std::vector<std::vector<ExpertId>>;
 using Placement = std::vector<LayerPlacement>;
 
 // 2^k ranks take the combine tree's subtrees at depth k, so each rank and each node returns one row
-// for a token. Other counts take even blocks. Throws ConfigError if there are too few experts.
+// for a token. Other counts take even blocks. Text experts and image experts are each spread over
+// all ranks. Throws ConfigError if there are too few experts.
 Placement DefaultPlacement(const DecoderShape& model, int ranks);
 
 // Reads {"layers": [layer][rank][expert]}. The draft layer's entry is optional, and ignored for a

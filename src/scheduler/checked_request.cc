@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "image/placeholders.h"
 
 namespace waybill {
 namespace {
@@ -136,6 +137,18 @@ void SettleLogprobs(Request& request, const RequestRules& rules) {
   logprobs.kept_sets &= sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0;
 }
 
+PromptImages TakeImages(Request& request, const RequestRules& rules) {
+  if (rules.image_cells == 0) {
+    if (request.images.empty()) return {};
+    throw RequestError("images", "the request has images, but the model takes only text");
+  }
+  for (const Image& image : request.images) {
+    CheckCount("images", image.cells(), rules.image_cells, "cells in one image");
+  }
+  const std::vector<int> firsts = LocateImages(request.prompt, request.images, rules.image_tokens);
+  return {std::exchange(request.images, {}), firsts};
+}
+
 }  // namespace
 
 CheckedRequest CheckRequest(Request request, const RequestRules& rules, uint64_t spare_seed) {
@@ -155,7 +168,8 @@ CheckedRequest CheckRequest(Request request, const RequestRules& rules, uint64_t
   CheckSomeTokenIsAllowed(request, rules.vocabulary);
   SettleLogprobs(request, rules);
   StopStrings stop_strings(std::exchange(request.stop.strings, {}));
-  return {std::move(request), std::move(stop_strings)};
+  PromptImages images = TakeImages(request, rules);
+  return {std::move(request), std::move(stop_strings), std::move(images)};
 }
 
 }  // namespace waybill

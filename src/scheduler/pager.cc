@@ -15,7 +15,8 @@ constexpr int kSequencesPerSparePage = 4;
 PageKey KeyOf(const Sequence& sequence, std::span<const PageId> pages, size_t index) {
   return {.parent = index == 0 ? kNoPage : pages[index - 1],
           .tokens = sequence.tokens().subspan(index * kPageTokens).first<kPageTokens>(),
-          .salt = sequence.request().cache_salt};
+          .salt = sequence.request().cache_salt,
+          .images = sequence.request().placed_images.KeysOfPage(static_cast<int>(index))};
 }
 
 int PagesFor(int positions) { return CeilDiv(positions, kPageTokens); }
@@ -32,7 +33,7 @@ void Pager::Claim(const Sequence& sequence) {
 bool Pager::IsClaimed(const PageKey& key) const {
   return std::ranges::any_of(claims_, [&](const PageKey& claim) {
     return claim.parent == key.parent && std::ranges::equal(claim.tokens, key.tokens) &&
-           claim.salt == key.salt;
+           claim.salt == key.salt && claim.images == key.images;
   });
 }
 

@@ -56,6 +56,8 @@ void StepPlan::Clear() {
   step_.probes.clear();
   step_.successors.clear();
   step_.proposals.clear();
+  step_.positions.clear();
+  step_.images.clear();
   entries_.clear();
   step_.drafts = tops_ = kept_sets_ = 0;
 }
@@ -79,6 +81,7 @@ bool StepPlan::Add(Sequence& sequence, int new_drafts) {
   end += entry.verified;
   if (whole) TryToPropose(entry, end, new_drafts);
   if (sequence.lookahead() > 0) AddSuccessors(entry, first);
+  if (limits_.image_cells > 0) sequence.request().placed_images.Describe(first, entry.rows, step_);
 
   const int slots = end + (entry.proposal >= 0 ? new_drafts : sequence.lookahead());
   const std::span pages(sequence.residence().pages);

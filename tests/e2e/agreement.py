@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from waybill import replay
-from waybill.routers import family_of, find_routers
+from waybill.routers import family_of, find_routers, places_of
 
 ERROR_BOUND = 1.5  # Times the error of transformers' own bf16 run.
 NEAR_TIE = 4  # Times the RMS error of the router's logits in that run.
@@ -22,20 +22,21 @@ class Scores:
     """What a model makes of some rollouts, whose rows follow one another."""
 
     logprobs: Tensor  # Of each row's `top_ids`.
-    router_logits: list[Tensor]  # [rows, experts] for each MoE layer.
+    router_logits: list[Tensor]  # [rows, experts] for each router, of the rows that reach it.
 
 
 @torch.no_grad()
 def score(model: PreTrainedModel, rollouts: list[Rollout]) -> Scores:
     """Runs `model` on the rollouts' tokens with their routes forced."""
-    logprobs, router_logits = [], []
+    logprobs = []
+    seen = {router: [] for router in find_routers(model).values()}
     for rollout in rollouts:
-        with _forced(model, rollout.routes) as seen:
-            logits = model(rollout.tokens[None, :-1].to(model.device), use_cache=False).logits[0]
+        inputs = {"input_ids": rollout.tokens[None, :-1], **rollout.inputs}
+        inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+        with _forced(model, rollout, seen):
+            logits = model(**inputs, use_cache=False).logits[0]
         logprobs.append(logits.float().log_softmax(-1).gather(-1, rollout.top_ids.to(model.device)))
-        router_logits.append(seen)
-    layers = [torch.cat(layer) for layer in zip(*router_logits, strict=True)]
-    return Scores(torch.cat(logprobs).cpu(), layers)
+    return Scores(torch.cat(logprobs).cpu(), [torch.cat(s or [Tensor()]) for s in seen.values()])
 
 
 @contextmanager
@@ -106,19 +107,19 @@ def closeness_to_emulation(
 
 
 @contextmanager
-def _forced(model: PreTrainedModel, routes: Tensor) -> Iterator[list[Tensor]]:
-    """Yields a list to which each router, if there are any, adds its logits as it runs."""
-    seen = []
+def _forced(model: PreTrainedModel, rollout: Rollout, seen: dict) -> Iterator[None]:
+    """Each router, if there are any, adds its logits to its list in `seen` as it runs."""
 
     def note(router, inputs, outputs):
-        seen.append(outputs[:: family_of(router).order][0].float())
+        seen[router].append(outputs[:: family_of(router).order][0].float())
 
     with ExitStack() as stack:
-        if routers := find_routers(model):
-            stack.enter_context(replay(model, routes))
-        for router in routers.values():
+        if seen:
+            types = rollout.inputs.get("moe_mm_token_type_ids")
+            stack.enter_context(replay(model, rollout.routes, moe_mm_token_type_ids=types))
+        for router in seen:
             stack.enter_context(router.register_forward_hook(note))
-        yield seen
+        yield
 
 
 def _judge_routes(
@@ -130,9 +131,13 @@ def _judge_routes(
     once the logits are moved in its favour by no more than bf16 rounding can move them.
     """
     changed = unexplained = 0
-    for layer, router in enumerate(find_routers(model).values()):
-        logits, served = exact.router_logits[layer], routes[:, layer].long().sort().values
-        noise = (rounded.router_logits[layer] - logits).square().mean(-1, keepdim=True)
+    for index, (router, (layer, group)) in enumerate(places_of(model).items()):
+        served = routes[:, layer].long().sort().values
+        served = served[served[:, 0] // router.num_experts == group] % router.num_experts
+        if len(served) == 0:
+            continue
+        logits = exact.router_logits[index]
+        noise = (rounded.router_logits[index] - logits).square().mean(-1, keepdim=True)
         margin = NEAR_TIE * noise.clamp(min=noise.mean()).sqrt()
         favour = torch.full_like(logits, -1.0).scatter(-1, served, 1.0)
         differs = (_choose(router, logits) != served).any(-1)

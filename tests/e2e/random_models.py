@@ -28,6 +28,10 @@ def make_model(model_type: str, settings: dict, device: str = "cpu") -> PreTrain
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, experts_implementation="eager"
         )
+    return randomize(model)
+
+
+def randomize(model: PreTrainedModel) -> PreTrainedModel:
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
         tensor.normal_(*_distribution(name, tensor))
@@ -56,13 +60,14 @@ def damped(model: PreTrainedModel, *, routed: float, others: float) -> Iterator[
 def _distribution(name: str, tensor: Tensor) -> tuple[float, float]:
     """Keeps activations near 1 and logits near 2, at any width."""
     width = tensor.shape[-1]
+    name = name.replace(".language_model.", ".")
     if name.endswith("e_score_correction_bias"):
         return 7.0, 0.5 / width  # The offset changes no choice, unless it is rounded to bf16.
     if name.endswith("bias"):
         return 0.0, 0.2
     if name == "model.norm.weight":
         return 0.0, 2 / width**0.5  # With one sign, a tied head would only predict its own input.
-    if name.endswith("norm.weight"):
+    if name.endswith(("norm.weight", "norm1.weight", "norm2.weight", "ln.weight")):
         return 1.0, 0.3
     if name in ("model.embed_tokens.weight", "lm_head.weight"):
         return 0.0, 1.0

@@ -1,7 +1,7 @@
 """Rollouts from the real server, with all that a reference needs to check them."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -26,6 +26,7 @@ class Rollout:
     top_ids: Tensor  # [rows, top]
     top_logprobs: Tensor
     routes: Tensor  # [rows, MoE layers, top-k]
+    inputs: dict[str, Tensor] = field(default_factory=dict)  # The model's, besides the tokens.
 
 
 def make_rollout(

@@ -36,9 +36,7 @@ class Call:
         if kind is int and isinstance(value, str) and value.isdecimal():  # As AReaL sends a port.
             value = int(value)
         if not isinstance(value, kind):
-            raise SidecarError(
-                f"`{name}` must be of type {kind.__name__}, not {value!r:.80}"
-            )
+            raise SidecarError(f"`{name}` must be of type {kind.__name__}, not {value!r:.80}")
         return value
 
     def address(self, host: str, port: str) -> tuple[str, int]:
