@@ -1,7 +1,7 @@
 # A module may use only those before it.
 set(WAYBILL_MODULES
     base quant checkpoint text image device cpu cuda cache replay parallel model scheduler engine
-    server cli)
+    server benchmark cli)
 
 # Each module's headers are reached through a folder that holds nothing else, so including a module
 # that is not among USES (or theirs) fails to compile.

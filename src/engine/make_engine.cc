@@ -6,8 +6,7 @@
 #include <exception>
 #include <utility>
 
-#include "cpu/cpu.h"
-#include "cuda/cuda_backend.h"
+#include "engine/device_choice.h"
 #include "engine/engine.h"
 #include "engine/loaded_model.h"
 #include "engine/local_engine.h"
@@ -20,22 +19,6 @@
 
 namespace waybill {
 namespace {
-
-bool UsesGpu(DeviceChoice choice) {
-  if (choice != DeviceChoice::kAuto) return choice == DeviceChoice::kCuda;
-  const cuda::Availability gpu = cuda::Probe();
-  if (gpu.gpu_present && !gpu.obstacle.empty()) {
-    spdlog::warn("running on the CPU, because this machine's GPU cannot be used: {}", gpu.obstacle);
-  }
-  return gpu.gpu_present && gpu.obstacle.empty();
-}
-
-std::unique_ptr<Device> MakeDevice(const EngineOptions& options, bool on_gpu, int rank) {
-  const int local_ranks = options.parallel.local_ranks;
-  if (on_gpu) return cuda::MakeDevice({.graphs = options.graphs, .gpu = rank % local_ranks});
-  return cpu::MakeDevice(
-      {.threads = options.threads, .simd_target = options.simd_target, .sharers = local_ranks});
-}
 
 void CheckRecording(const EngineOptions& options, const ModelConfig& config) {
   if (!options.record_routes || config.shape.moe_layers > 0) return;

@@ -36,6 +36,9 @@ class Decoder {
   Arena& arena() const { return *arena_; }
   const WeightTable& table() const { return table_; }
 
+  // For passes and estimates of one's own.
+  const DecoderWeights& weights() const { return weights_; }
+
  private:
   Device& device_;
   std::unique_ptr<Arena> arena_;

@@ -1,0 +1,1 @@
+waybill_module(benchmark USES engine model PRIVATE CURL::libcurl)

@@ -1,0 +1,134 @@
+#include "benchmark/ceilings.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <limits>
+#include <stdexcept>
+
+#include "device/arena_layout.h"
+
+namespace waybill {
+namespace {
+
+// Far beyond any cache, and long enough to hide a launch.
+struct Sizes {
+  size_t bytes;
+  int rows, inputs, outputs;
+};
+constexpr Sizes kGpuSizes = {size_t{2} << 30, 4096, 8192, 32768};
+constexpr Sizes kCpuSizes = {size_t{256} << 20, 256, 1024, 4096};
+
+struct Probe {
+  Element activation;
+  std::string_view quantization;  // Whose dense layers multiply fastest in that type.
+  std::string_view figure;
+};
+constexpr auto kProbes = std::to_array<Probe>({{Element::kBf16, "bf16", "bf16_tflops"},
+                                               {Element::kE4m3, "wfp8afp8", "fp8_tflops"},
+                                               {Element::kInt8, "w8a8", "int8_tflops"}});
+
+double BestSeconds(const std::function<void()>& work) {
+  double best = std::numeric_limits<double>::infinity();
+  for (int attempt = 0; attempt < 6; ++attempt) {
+    const auto start = BenchClock::now();
+    work();
+    best = std::min(best, SecondsSince(start));
+  }
+  return best;
+}
+
+// A checksum may be held up by its arithmetic, and a copy by its writes, so the better one counts.
+double MeasureBandwidth(Device& device, size_t bytes) {
+  const auto arena = device.Allocate(ArenaTag::kWeights, 2 * bytes);
+  std::byte* const first = arena->data();
+  device.Copy({first + bytes, bytes}, first);  // Unwritten host pages are all one page.
+  const double copy = BestSeconds([&] { device.Copy({first, bytes}, first + bytes); });
+  const double checksum = BestSeconds([&] { device.Checksum({first, 2 * bytes}); });
+  return 2.0 * bytes / std::min(copy, checksum);
+}
+
+// Of the half-layers, the head is nearest to a bare GEMM.
+double MeasureGemm(Device& device, const Sizes& sizes, const Quantization& quantization) {
+  Matrix embedding = {{.part_outputs = {sizes.rows}, .inputs = sizes.inputs}};
+  HeadBlock head = {
+      {sizes.inputs},
+      {{.part_outputs = {sizes.outputs}, .inputs = sizes.inputs, .scheme = quantization.dense}}};
+  const auto lay_out = [&](ArenaLayout layout) {
+    embedding.data = layout.TakeBytes(device.PackedBytes(embedding.shape));
+    head.norm.data = layout.Take<float>(sizes.inputs);
+    head.weights.data = layout.TakeBytes(device.PackedBytes(head.weights.shape));
+    return layout.size();
+  };
+  const auto weights = device.Allocate(ArenaTag::kWeights, lay_out(ArenaLayout()));
+  lay_out(ArenaLayout(weights->data()));
+  // A GPU multiplies zeros faster, as they draw less power.
+  if (!device.Put(embedding, 0, 0, RandomValues{.key = 1, .deviation = 1}) ||
+      !device.Put(head.norm, 0, sizes.inputs, RandomValues{.mean = 1}) ||
+      !device.Put(head.weights, 0, 0, RandomValues{.key = 2, .deviation = 1})) {
+    throw std::logic_error("a dummy weight is not finite");
+  }
+
+  const DecoderShape shape = {.vocabulary = sizes.outputs,
+                              .hidden = sizes.inputs,
+                              .layers = 1,
+                              .heads = 1,
+                              .kv_heads = 1,
+                              .head_dim = 64,
+                              .rope = {.frequencies = std::vector<float>(32)},
+                              .norm_epsilon = 1e-6f,
+                              .quantization = quantization};
+  const auto cache = device.Allocate(ArenaTag::kCache, device.PageBytes(shape));
+  const auto executor = device.MakeExecutor(
+      shape, {.rows = sizes.rows, .ranges = 1, .context = sizes.rows, .draws = sizes.rows});
+  constexpr int kProducts = 4;
+  executor->Bind(*cache, [&](Operations& operations) {
+    operations.Embed(embedding);
+    for (int i = 0; i < kProducts; ++i) operations.Head(head);
+  });
+  Step step = {.ranges = {{.count = sizes.rows}},
+               .pages = std::vector<PageId>(CeilDiv(sizes.rows, kPageTokens))};
+  for (int row = 0; row < sizes.rows; ++row) {
+    step.tokens.push_back(row);
+    step.draws.push_back({.row = row});
+  }
+  return 2.0 * Product(kProducts, sizes.rows, sizes.inputs, sizes.outputs) /
+         BestSeconds([&] { executor->Run(step); });
+}
+
+}  // namespace
+
+Ceilings::Ceilings(Device& device, bool on_gpu, const Quantization& quantization)
+    : device_(device) {
+  const Sizes& sizes = on_gpu ? kGpuSizes : kCpuSizes;
+  bytes_per_second_ = MeasureBandwidth(device, sizes.bytes);
+  const std::array used = {Element::kBf16, quantization.dense.activation,
+                           quantization.experts.activation};
+  for (const Probe& probe : kProbes) {
+    if (std::ranges::count(used, probe.activation) == 0) continue;
+    flops_per_second_[probe.activation] =
+        MeasureGemm(device, sizes, ParseQuantization(probe.quantization));
+  }
+}
+
+double Ceilings::Seconds(double bytes, double flops, Element activation) const {
+  return std::max(bytes / bytes_per_second_, flops / flops_per_second_.at(activation));
+}
+
+double Ceilings::Seconds(const MatrixShape& shape, double rows, double used) const {
+  if (shape.inputs == 0) return 0;
+  return Seconds(used * device_.PackedBytes(shape) / shape.count,
+                 2 * rows * shape.inputs * shape.outputs(), shape.scheme.activation);
+}
+
+std::vector<Figure> Ceilings::figures() const {
+  std::vector<Figure> figures = {{"device", device_.name()},
+                                 {"read_gb_per_second", bytes_per_second_ / 1e9, 1}};
+  for (const Probe& probe : kProbes) {
+    const auto rate = flops_per_second_.find(probe.activation);
+    if (rate != flops_per_second_.end()) figures.emplace_back(probe.figure, rate->second / 1e12, 3);
+  }
+  return figures;
+}
+
+}  // namespace waybill
