@@ -150,8 +150,9 @@ struct RowBuffer {
   int groups = 0;
   Scheme scheme;
 
-  constexpr std::byte* At(int row, int byte) const {
-    return values + Swizzled(Product(byte / kSlabBytes, capacity) + row, byte % kSlabBytes);
+  constexpr std::byte* At(unsigned row, unsigned byte) const {
+    return values + Product(byte / kSlabBytes * capacity + row, kSlabBytes) +
+           (byte % kSlabBytes ^ row % 8 * 16);
   }
   constexpr bool scales_whole_rows() const {
     return scheme.activation != Element::kBf16 && scheme.activation_span == Span::kRow;

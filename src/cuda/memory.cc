@@ -195,6 +195,12 @@ Stream MakeStream() {
   return Stream(stream);
 }
 
+Event MakeEvent() {
+  cudaEvent_t event = nullptr;
+  Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  return Event(event);
+}
+
 GraphReplay EndCapture(cudaStream_t stream) {
   cudaGraph_t recorded = nullptr;
   Check(cudaStreamEndCapture(stream, &recorded));

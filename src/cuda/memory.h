@@ -45,6 +45,10 @@ using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 
 Stream MakeStream();
 
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+Event MakeEvent();
+
 using GraphReplay = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // What the stream has recorded since its capture began, ready to be launched.

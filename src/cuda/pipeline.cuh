@@ -68,15 +68,21 @@ __device__ inline int NextTask(unsigned* tickets, int tasks) {
 }
 
 // What is read only `once` should leave L2 first, or it pushes out what will be read again.
-__device__ inline void BulkCopy(void* to, const void* from, int bytes, void* barrier,
+__device__ inline void BulkCopy(uint32_t to, const void* from, int bytes, uint32_t barrier,
                                 bool once = false) {
   using Hint = cute::TMA::CacheHintSm90;
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
-      "l"(from), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(barrier)),
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier),
       "l"(static_cast<uint64_t>(once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL))
       : "memory");
+}
+
+__device__ inline void BulkCopy(void* to, const void* from, int bytes, void* barrier,
+                                bool once = false) {
+  BulkCopy(cute::cast_smem_ptr_to_uint(to), from, bytes, cute::cast_smem_ptr_to_uint(barrier),
+           once);
 }
 
 // Describes swizzled slabs that lie `slab_bytes` apart. Adding 1 moves the start by 16 bytes.

@@ -342,10 +342,7 @@ TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", -1, kSmallErnie); }
 TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", 128, kSmallGlm); }
 TEST_P(SameBitsTest, BlockWiseFp8) { Check("block_wise_fp8"); }
 TEST_P(SameBitsTest, Wfp8afp8) { Check("wfp8afp8"); }
-TEST_P(SameBitsTest, W4a8) {
-  if (on_gpu()) GTEST_SKIP() << "w4a8 is a scheme of the CPU";
-  Check("w4a8");
-}
+TEST_P(SameBitsTest, W4a8) { Check("w4a8"); }
 
 // On the embedded model, whose tokenizer lets it have stop strings.
 TEST_P(SameBitsTest, EveryEndingInsideARunOfAcceptedDrafts) {

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 import torch
 from e2e.agreement import ERROR_BOUND, in_float32, rms
-from e2e.forced_routes import routers
 from e2e.random_models import TINY, make_model
 from harness.locations import program
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
+from waybill.routers import find_routers
 
 SETTINGS = {
     "ernie4_5_moe": {"moe_num_experts": 6, "moe_k": 3, "moe_intermediate_size": 72},
@@ -55,7 +55,7 @@ def make_draft(model):
     if "post_norm" not in PUBLISHED[model.config.model_type]:
         layer.post_norm = model.model.norm
     # The draft's routes cannot be replayed, so a bias decides them, and no near-tie can.
-    for router in routers(model) + routers(draft):
+    for router in (*find_routers(model).values(), *find_routers(draft).values()):
         (bias,) = (t for name, t in router.state_dict().items() if name.endswith("bias"))
         bias.copy_(2 * torch.randperm(bias.numel()))
     return draft

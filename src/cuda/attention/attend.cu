@@ -32,7 +32,7 @@ __device__ void FetchPage(const AttentionArguments& a, const std::byte* page, in
   constexpr int kBytes = HeadPageBytes(kDim);
   if (keys >= kPageTokens) {
     full->arrive_and_expect_tx(kBytes);
-    return BulkCopy(stage, page, kBytes, full);
+    return BulkCopy(stage, page, kBytes, full, a.reads_once);
   }
   const int filled = keys * kSlabBytes;
   full->arrive_and_expect_tx(kBytes / 2 + kDim / 64 * filled);
@@ -40,17 +40,6 @@ __device__ void FetchPage(const AttentionArguments& a, const std::byte* page, in
   for (int slab = 0; slab < kBytes; slab += kPageSlabBytes) {
     BulkCopy(stage + slab, page + slab, filled, full);
     if (slab >= kBytes / 2) BulkCopy(stage + slab + filled, a.zeros, kPageSlabBytes - filled, full);
-  }
-}
-
-// By one thread of each block.
-__device__ void PrefetchShare(std::span<const std::byte> bytes) {
-  constexpr int kPiece = 16 * 1024;
-  const int size = static_cast<int>(bytes.size());
-#pragma unroll 1
-  for (int first = blockIdx.x * kPiece; first < size; first += gridDim.x * kPiece) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bytes.data() + first),
-                 "r"(min(kPiece, size - first)));
   }
 }
 
@@ -79,8 +68,6 @@ __device__ void Produce(const AttentionArguments& a, typename P::Control& contro
     }
   }
   control.Close(ring);
-  cudaGridDependencySynchronize();
-  for (const auto& weights : a.prefetches) PrefetchShare(weights);
 }
 
 // d (+)= a x b, where b is a page's keys (kMajor K) or its values (kMajor MN).

@@ -7,9 +7,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <array>
-#include <span>
-
 #include "cuda/layout.h"
 #include "cuda/step/table.h"
 #include "device/blocks.h"
@@ -68,8 +65,7 @@ struct AttentionArguments {
   float scale;
   const std::byte* zeros;  // One slab of a page.
   unsigned* tickets;
-  // Weights that are brought into L2 while the small kernels that follow leave memory idle.
-  std::array<std::span<const std::byte>, 3> prefetches;
+  bool reads_once;  // Each page, as in decoding.
 
   // A partial of a split row: each head's unnormalized output, and its peak and mass.
   float* partial_outputs;  // [partial][head][dim]

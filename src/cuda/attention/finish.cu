@@ -6,63 +6,98 @@
 namespace waybill::cuda {
 namespace {
 
-// Two adjacent outputs of a split row.
-__device__ uint32_t FoldSegments(const AttentionArguments& a, const RowInfo& info, int column) {
+// kCount adjacent outputs of one head of a split row, in bf16.
+template <int kCount>
+__device__ PackedPieceOf<kCount> FoldSegments(const AttentionArguments& a, const RowInfo& info,
+                                              int column) {
+  struct alignas(4 * kCount) Run {
+    float values[kCount];
+  };
   constexpr int kInFlight = 9;
   const Heads& heads = a.heads;
-  const int segments = max(info.position / kSegmentTokens - info.first_segment, 0) + 1;
+  const int partials = max(info.position / kSegmentTokens - info.first_segment, 0) + 1;
+  const float2* own_totals =
+      a.partial_totals + Product(info.first_partial, heads.count) + column / heads.dim;
+  const float* own_outputs =
+      a.partial_outputs + Product(info.first_partial, heads.width()) + column;
   SoftmaxTotal total;
-  float2 folded = {0, 0};
-  for (int first = 0; first < segments; first += kInFlight) {
+  Run folded = {};
+#pragma unroll 1
+  for (int first = 0; first < partials; first += kInFlight) {
     float2 totals[kInFlight];
-    float2 outputs[kInFlight];
+    Run outputs[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const size_t partial = info.first_partial + min(first + i, segments - 1);
-      totals[i] = a.partial_totals[partial * heads.count + column / heads.dim];
-      outputs[i] =
-          *reinterpret_cast<const float2*>(a.partial_outputs + partial * heads.width() + column);
+      const int partial = min(first + i, partials - 1);
+      totals[i] = own_totals[partial * heads.count];
+      outputs[i] = *reinterpret_cast<const Run*>(own_outputs + partial * heads.width());
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i >= segments) break;
+      if (first + i >= partials) break;
       const Fold fold = total.Add(totals[i].x, totals[i].y);
-      folded = {fold(folded.x, outputs[i].x), fold(folded.y, outputs[i].y)};
+#pragma unroll
+      for (int n = 0; n < kCount; ++n)
+        folded.values[n] = fold(folded.values[n], outputs[i].values[n]);
     }
   }
-  return PackBf16(total.Normalize(folded.x), total.Normalize(folded.y));
+  PackedPieceOf<kCount> packed = {};
+#pragma unroll
+  for (int n = 0; n < kCount / 2; ++n) {
+    packed.words[n] =
+        PackBf16(total.Normalize(folded.values[2 * n]), total.Normalize(folded.values[2 * n + 1]));
+  }
+  return packed;
 }
 
-// The grid is rows by parts of `groups` groups.
-__global__ __launch_bounds__(kMaxRowThreads) void FinishKernel(
-    const __grid_constant__ AttentionArguments a, int groups) {
+// For rows that are likely to be split: a warp for each group, so that many loads are in flight.
+// The grid is rows by runs of groups.
+__global__ __launch_bounds__(4 * kWarp) void FinishGroupsKernel(
+    const __grid_constant__ AttentionArguments a) {
+  const int row = blockIdx.x;
+  const int piece = blockIdx.y * blockDim.x + threadIdx.x;
+  if (row >= a.table.counts->rows) return AwaitPrevious();
+  const RowInfo info = a.table.rows[row];
+  AwaitPrevious();
+  PackedPieceOf<kSmallPiece> outputs = {};
+  if (piece * kSmallPiece < a.heads.width()) {
+    outputs =
+        info.first_partial >= 0
+            ? FoldSegments<kSmallPiece>(a, info, piece * kSmallPiece)
+            : LoadBf16<kSmallPiece>(a.outputs + Product(row, a.out.groups, kGroupSize), piece);
+  }
+  Store(QuantizeHeldRow(Widen(outputs), a.out), a.out, row, piece);
+}
+
+// A block for each row.
+__global__ __launch_bounds__(kMaxRowThreads) void FinishRowKernel(
+    const __grid_constant__ AttentionArguments a) {
   const int row = blockIdx.x;
   if (row >= a.table.counts->rows) return AwaitPrevious();
   const RowInfo info = a.table.rows[row];
   AwaitPrevious();
-  const int first = blockIdx.y * groups * kGroupSize;
-  const int end = min(first + groups * kGroupSize, a.out.groups * kGroupSize);
   Bf16* outputs = a.outputs + Product(row, a.out.groups, kGroupSize);
   if (info.first_partial >= 0) {
-    for (int column = first + 2 * threadIdx.x; column < min(end, a.heads.width());
-         column += 2 * blockDim.x) {
-      *reinterpret_cast<uint32_t*>(outputs + column) = FoldSegments(a, info, column);
+    for (int column = 2 * threadIdx.x; column < a.heads.width(); column += 2 * blockDim.x) {
+      *reinterpret_cast<uint32_t*>(outputs + column) = FoldSegments<2>(a, info, column).words[0];
     }
     __syncthreads();
   }
-  QuantizeStoredRow(outputs, first / kPieceSize, end / kPieceSize, a.out, row);
+  QuantizeStoredRow(outputs, 0, a.out.groups * kGroupSize, a.out, row);
 }
 
 }  // namespace
 
 void FinishHeads(const AttentionArguments& arguments, int rows, cudaStream_t stream) {
-  // Few rows are likely to be split, and folding wants a thread for each pair of outputs.
-  const bool few = rows <= 32;
   const RowBuffer& out = arguments.out;
-  const int groups = few && !out.scales_whole_rows() ? std::min(out.groups, 2) : out.groups;
-  const int threads = ThreadsForRow(groups * kGroupSize * (few ? kPieceSize / 2 : 1));
-  Launch(FinishKernel, {dim3(rows, CeilDiv(out.groups, groups)), dim3(threads)}, stream, arguments,
-         groups);
+  const bool few = rows <= 512;
+  if (few && !out.scales_whole_rows() && out.scheme.rotation <= kGroupSize &&
+      arguments.heads.dim % kSmallPiece == 0) {
+    return Launch(FinishGroupsKernel, {dim3(rows, CeilDiv(out.groups, 4)), dim3(4 * kWarp)}, stream,
+                  arguments);
+  }
+  const int threads = ThreadsForRow(out.groups * kGroupSize, few ? 2 : kPieceSize);
+  Launch(FinishRowKernel, {dim3(rows), dim3(threads)}, stream, arguments);
 }
 
 }  // namespace waybill::cuda

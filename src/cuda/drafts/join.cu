@@ -24,7 +24,7 @@ __device__ void Join(const JoinArguments& a, int row, TokenId token) {
   };
   Piece embedding = LoadEmbedding(a.block.embedding, max(token, 0));  // A draw may have failed.
   Piece state = LoadResidual(a.residual, row);
-  StoreResidual({}, a.residual.values, hidden, row);
+  StoreResidual(Piece{}, a.residual.values, hidden, row);
   if (a.block.state_norm.data != nullptr) {
     RmsNorm(state, LoadNormWeights(a.block.state_norm.data, hidden), a.residual);
   }

@@ -114,6 +114,7 @@ __device__ void SumScaled(const Problem& p, int first_panel, Control& control, R
         AddProduct<V>(p, at, fragments, sums[i], fetch_next);
       } else {
         AddProduct<V>(p, at, fragments, sums[i], [] {});
+        Pin(sums[i]);  // Or both products' dots would be held at once.
         AddProduct<V>(p, {at.stage, at.panel, kWidestProduct}, fragments, beyond..., fetch_next);
       }
     }
@@ -167,11 +168,11 @@ __device__ void Consume(const Problem& p, int warpgroup, Control& control) {
     if constexpr (V::kTile == TileKind::kTurned) {
       MultiplyTurned<V>(p, warpgroup, control, ring, tile);
     } else if constexpr (V::kTile == TileKind::kMedium) {
-      MultiplyNarrowest<V, 64, 128, 160, 192, 224, 256>(p, warpgroup, control, ring, tile);
-    } else if constexpr (V::kTile == TileKind::kTall && V::kActivation == Element::kInt8) {
-      MultiplyNarrowest<V, 16, 32, 64, 128>(p, warpgroup, control, ring, tile);
+      MultiplyNarrowest<V, 64, 128, 192, 256>(p, warpgroup, control, ring, tile);
+    } else if constexpr (V::kTile == TileKind::kTall) {
+      MultiplyNarrowest<V, 16, 32, 64, 96, 128>(p, warpgroup, control, ring, tile);
     } else {
-      MultiplyNarrowest<V, 8, 16, 32, 64, 96, 128>(p, warpgroup, control, ring, tile);
+      MultiplyNarrowest<V, 8, 16, 32, 64>(p, warpgroup, control, ring, tile);
     }
     control.Release(ring.slot);
   }

@@ -33,7 +33,7 @@ struct GemmOutput {
 };
 
 // What the GEMM needs of the kernel just before it. The less, the more of the two overlaps.
-enum class Needs : uint8_t { kRowsAndCounts, kRows, kNothing };
+enum class Needs : uint8_t { kRowsAndCounts, kRows };
 
 struct Gemm {
   Matrix weights;
@@ -41,6 +41,7 @@ struct Gemm {
   RowGroups groups;
   GemmOutput output;
   Needs needs = Needs::kRows;
+  int once_shares = 1;
   unsigned* tickets = nullptr;  // Zero, left zero, and not used by a kernel that may overlap.
 };
 

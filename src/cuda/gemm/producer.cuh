@@ -57,90 +57,123 @@ __device__ TileSource FindTile(const Problem& p, const MatrixIndex* index, int n
   const int band_shares = min(kBandShares, shares - band);
   const int in_band = number - (own.first_share + band) * heights;
   const int panel = in_band / band_shares * V::kPanels;
+  constexpr int kStep = V::kTile == TileKind::kMedium ? 64 : 32;  // Between wide products.
   // Shares are about equal, since even a narrow tile pays for all its weights.
-  const int width = min(p.tiling.tokens, RoundUp(CeilDiv(own.rows, shares), 32));
+  const int width = min(p.tiling.tokens, RoundUp(CeilDiv(own.rows, shares), kStep));
   const int done = (band + in_band % band_shares) * width;
   const size_t block = Product((m * p.panels + panel) / kBlockPanels, p.slabs);
   return {{own.first_row + done, min(width, own.rows - done), panel},
           p.gemm.weights.data + block * BlockBytes(V::kWeight),
-          shares == 1};
+          shares <= p.gemm.once_shares};
 }
 
+// Loads one tile's slabs in order. A narrow tile runs as fast as one thread can issue its copies,
+// so all that can be is worked out beforehand.
 template <class V>
-__device__ void FetchWeights(const Problem& p, const TileSource& source, int slab, int slot,
-                             Control& control) {
-  constexpr int kCodes = PanelCodeBytes(V::kWeight);
-  constexpr int kScales = PanelScaleBytes(V::kWeight);
-  const std::byte* block = source.block + Product(slab, BlockBytes(V::kWeight));
-  std::byte* stage = StageAt(p, slot);
-  auto* full = &control.full[slot];
-  full->expect_transaction(V::kPanels * (kCodes + kScales));
-  if constexpr (V::kPanels == kBlockPanels) {
-    BulkCopy(stage, block, BlockBytes(V::kWeight), full, source.sole_reader);
-  } else {
-    const int panel = source.tile.first_panel % kBlockPanels;
-    BulkCopy(stage, block + panel * kCodes, V::kPanels * kCodes, full, source.sole_reader);
-    if constexpr (kScales > 0) {
-      BulkCopy(stage + V::kWeightScales, block + kBlockPanels * kCodes + panel * kScales,
-               V::kPanels * kScales, full, source.sole_reader);
+class TileLoader {
+ public:
+  __device__ TileLoader(const Problem& p, const TileSource& source, Control& control)
+      : p_(p),
+        control_(control),
+        stages_(cute::cast_smem_ptr_to_uint(StageAt(p, 0))),
+        barriers_(cute::cast_smem_ptr_to_uint(control.full)),
+        sole_reader_(source.sole_reader),
+        first_row_(source.tile.first_row),
+        float_bytes_(RoundUp<unsigned>(source.tile.tokens, kRowAlignment) * sizeof(float)),
+        token_bytes_(float_bytes_ * (kSlabBytes / sizeof(float))),
+        codes_(source.block + source.tile.first_panel % kBlockPanels * kCodes),
+        scales_(source.block + kBlockPanels * kCodes +
+                source.tile.first_panel % kBlockPanels * kScales),
+        tokens_(p.gemm.input.values + Product(first_row_, kSlabBytes)),
+        token_scales_(p.gemm.input.scales + first_row_) {}
+
+  // Also tells the stage's barrier of all that will come.
+  __device__ void FetchWeights(int slot) {
+    control_.full[slot].arrive_and_expect_tx(V::kPanels * (kCodes + kScales) +
+                                             V::kTokenSlabs * token_bytes_ +
+                                             (V::kScalesGroups ? float_bytes_ : 0));
+    if constexpr (V::kPanels == kBlockPanels) {
+      Copy(slot, 0, codes_, BlockBytes(V::kWeight), sole_reader_);
+    } else {
+      Copy(slot, 0, codes_, V::kPanels * kCodes, sole_reader_);
+      if constexpr (kScales > 0) {
+        Copy(slot, V::kWeightScales, scales_, V::kPanels * kScales, sole_reader_);
+      }
+    }
+    codes_ += BlockBytes(V::kWeight);
+    scales_ += BlockBytes(V::kWeight);
+  }
+
+  // What the epilogue needs of each token comes with the last slab, before the stage can be whole.
+  __device__ void FetchTokens(int slot, bool last) {
+    if (last) FetchForEpilogue(slot);
+    for (int i = 0; i < V::kTokenSlabs; ++i) {
+      Copy(slot, V::kTokens + i * p_.tiling.tokens * kSlabBytes, tokens_, token_bytes_);
+      tokens_ += Product(p_.gemm.input.capacity, kSlabBytes);
+    }
+    if constexpr (V::kScalesGroups) {
+      Copy(slot, V::kTokenScales, token_scales_, float_bytes_);
+      token_scales_ += p_.gemm.input.capacity;
     }
   }
-}
 
-// What the epilogue needs of each token comes with the last slab.
-template <class V>
-__device__ void FetchTokens(const Problem& p, const Tile& tile, int slab, int slot,
-                            Control& control) {
-  const RowBuffer& input = p.gemm.input;
-  const int rows = RoundUp(tile.tokens, kRowAlignment);
-  const int float_bytes = rows * static_cast<int>(sizeof(float));
-  const size_t row = Product(slab * V::kTokenSlabs, input.capacity) + tile.first_row;
-  const bool last = slab + 1 == p.slabs;
-  const bool scaled = V::kScalesGroups || (V::kScalesRows && last);
-  const bool weighted = last && p.gemm.output.row_weights != nullptr;
-  std::byte* stage = StageAt(p, slot);
-  auto* full = &control.full[slot];
-  full->arrive_and_expect_tx(V::kTokenSlabs * rows * kSlabBytes +
-                             (scaled + weighted) * float_bytes);
-  for (int i = 0; i < V::kTokenSlabs; ++i) {
-    BulkCopy(stage + V::kTokens + i * p.tiling.tokens * kSlabBytes,
-             input.values + (row + i * input.capacity) * kSlabBytes, rows * kSlabBytes, full);
+ private:
+  static constexpr int kCodes = PanelCodeBytes(V::kWeight);
+  static constexpr int kScales = PanelScaleBytes(V::kWeight);
+
+  __device__ void Copy(int slot, int offset, const void* from, int bytes, bool once = false) const {
+    BulkCopy(stages_ + slot * p_.tiling.stage_bytes + offset, from, bytes,
+             barriers_ + slot * sizeof(control_.full[0]), once);
   }
-  if (scaled) {
-    BulkCopy(stage + V::kTokenScales, input.scales + (V::kScalesGroups ? row : tile.first_row),
-             float_bytes, full);
+
+  __device__ void FetchForEpilogue(int slot) const {
+    const float* row_weights = p_.gemm.output.row_weights;
+    const int copies = (V::kScalesRows ? 1 : 0) + (row_weights != nullptr ? 1 : 0);
+    if (copies == 0) return;
+    control_.full[slot].expect_transaction(copies * float_bytes_);
+    if (V::kScalesRows) Copy(slot, V::kTokenScales, token_scales_, float_bytes_);
+    if (row_weights != nullptr) Copy(slot, V::kRowWeights, row_weights + first_row_, float_bytes_);
   }
-  if (weighted) {
-    BulkCopy(stage + V::kRowWeights, p.gemm.output.row_weights + tile.first_row, float_bytes, full);
-  }
-}
+
+  const Problem& p_;
+  Control& control_;
+  uint32_t stages_, barriers_;
+  bool sole_reader_;
+  int first_row_;
+  uint32_t float_bytes_, token_bytes_;
+  const std::byte *codes_, *scales_, *tokens_;
+  const float* token_scales_;
+};
 
 template <class V>
 __device__ void Produce(const Problem& p, Control& control) {
   if (p.gemm.needs == Needs::kRowsAndCounts) AwaitPrevious();
-  if (p.gemm.needs == Needs::kNothing) cudaTriggerProgrammaticLaunchCompletion();
   auto* index = reinterpret_cast<MatrixIndex*>(StagingOf(p, V::kWarpgroups));
   const int tiles = IndexMatrices(p, index) * (p.panels / V::kPanels);
   if (!cute::elect_one_sync()) return;
   Ring ring = Ring::ForProducer();
   for (int number = blockIdx.x; number < tiles; number = NextTask(p.gemm.tickets, tiles)) {
     const TileSource source = FindTile<V>(p, index, number);
+    TileLoader<V> loader(p, source, control);
+    control.empty[ring.slot].wait(ring.phase);
+    control.tasks[ring.slot] = source.tile;
+    int left = p.slabs;
     // The first weights load while the previous kernel still runs. All else, the consumers' stores
     // included, comes after the wait for it.
-    int ahead = 0;
     if (number == blockIdx.x && p.gemm.needs == Needs::kRows) {
+      const int ahead = min(p.slabs, p.tiling.stages);
 #pragma unroll 1
-      for (; ahead < min(p.slabs, p.tiling.stages); ++ahead) {
-        FetchWeights<V>(p, source, ahead, ahead, control);
-      }
+      for (int slot = 0; slot < ahead; ++slot) loader.FetchWeights(slot);
       AwaitPrevious();
+#pragma unroll 1
+      for (int slot = 0; slot < ahead; ++slot) loader.FetchTokens(slot, --left == 0);
+      ring = Ring{ahead - 1, ring.phase}.Next(p.tiling.stages);
     }
 #pragma unroll 1
-    for (int slab = 0; slab < p.slabs; ++slab, ring = ring.Next(p.tiling.stages)) {
+    for (; left > 0; ring = ring.Next(p.tiling.stages)) {
       control.empty[ring.slot].wait(ring.phase);
-      if (slab == 0) control.tasks[ring.slot] = source.tile;
-      if (slab >= ahead) FetchWeights<V>(p, source, slab, ring.slot, control);
-      FetchTokens<V>(p, source.tile, slab, ring.slot, control);
+      loader.FetchWeights(ring.slot);
+      loader.FetchTokens(ring.slot, --left == 0);
     }
   }
   control.Close(ring);

@@ -20,7 +20,7 @@ struct Fragments {
 template <class V>
 __device__ Stored<V> LoadStored(const std::byte* stage, int panel) {
   const std::byte* codes = stage + panel * PanelCodeBytes(V::kWeight);
-  Stored<V> stored;
+  Stored<V> stored = {};
   if constexpr (V::kWeight == Element::kInt4) {
     const auto* own = reinterpret_cast<const uint4*>(codes) + threadIdx.x % kWarpgroup;
     reinterpret_cast<uint4*>(stored.words)[0] = own[0];

@@ -22,8 +22,8 @@ int CountTiles(const Gemm& gemm, TileKind tile, int tokens) {
 
 // Room for more tokens than most experts get would cost stages.
 int TileTokens(const Gemm& gemm, TileKind tile) {
-  const int likely = std::min(gemm.groups.most_each, 4 * MeanRows(gemm));
-  return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(likely)), 8,
+  const int likely = std::min(gemm.groups.most_each, 2 * MeanRows(gemm));
+  return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(likely)), MinTileTokens(tile),
                     MaxTileTokens(tile, gemm.weights.shape.scheme));
 }
 

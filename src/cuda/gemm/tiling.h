@@ -33,6 +33,10 @@ constexpr bool HasTile(TileKind tile, const Scheme& scheme) {
   return tile == TileKind::kMedium && scheme.activation_span == Span::kRow;
 }
 
+constexpr int MinTileTokens(TileKind tile) {
+  return tile == TileKind::kShort ? 8 : (tile == TileKind::kTall ? 16 : 64);
+}
+
 constexpr int MaxTileTokens(TileKind tile, const Scheme& scheme) {
   if (tile == TileKind::kShort) return ExpandsWeights(scheme) ? 32 : 64;
   if (tile == TileKind::kMedium) return ExpandsWeights(scheme) ? 256 : 64;

@@ -49,6 +49,7 @@ __device__ int Enter(const RouteArguments& a, int row, int index, Choice choice)
 }
 
 // A block for each row. Shared memory holds four words for each expert.
+template <int kSize>
 __global__ __launch_bounds__(kMaxRowThreads) void ChooseKernel(
     const __grid_constant__ RouteArguments a) {
   extern __shared__ float memory[];
@@ -68,23 +69,22 @@ __global__ __launch_bounds__(kMaxRowThreads) void ChooseKernel(
     }
     return;
   }
-  const Piece weights = LoadNormWeights(a.norm, residual.hidden);
+  const auto weights = LoadNormWeights<kSize>(a.norm, residual.hidden);
   for (int e = threadIdx.x; e < experts; e += blockDim.x) {
     bias[e] = a.router.bias.data != nullptr ? a.router.bias.data[e] : 0;
   }
   // Only the scores are the last kernel's, so the row is ready when they are.
-  Piece x = LoadResidual(residual, row);
-  AddScaled(x, residual.scale, Widen(LoadPending(residual, row)));
-  Piece normalized = x;
+  auto x = LoadResidual<kSize>(residual, row);
+  AddScaled(x, residual.scale, Widen(LoadPending<kSize>(residual, row)));
+  auto normalized = x;
   const float factor = RmsNorm(normalized, weights, residual);
-  const bool has_shared = a.shared_input.values != nullptr;
-  const PackedPiece shared =
-      has_shared ? QuantizeHeldRow(normalized, a.shared_input) : PackedPiece{};
-  const PackedPiece routed = QuantizeHeldRow(normalized, rows.input);
+  const auto routed = QuantizeHeldRow(normalized, rows.input);
   AwaitPrevious();
 
-  StoreResidual(x, residual.values, residual.hidden, row);
-  if (has_shared) Store(shared, a.shared_input, row, threadIdx.x);
+  if (a.settled != nullptr) StoreResidual(x, a.settled, residual.hidden, row);
+  if (a.shared_input.values != nullptr) {
+    Store(QuantizeHeldRow(normalized, a.shared_input), a.shared_input, row, threadIdx.x);
+  }
   if (rows.stride == 0) Record(a.records, row).Store(routed, rows.input, threadIdx.x);
   for (int e = threadIdx.x; e < experts; e += blockDim.x) {
     scratch.scores[e] = SumPartialLogits(a, row, e) * factor;
@@ -103,8 +103,11 @@ __global__ __launch_bounds__(kMaxRowThreads) void ChooseKernel(
 }  // namespace
 
 void ChooseExperts(const RouteArguments& arguments, int rows, cudaStream_t stream) {
-  Launch(ChooseKernel,
-         {dim3(rows), dim3(ThreadsForRow(arguments.residual.hidden)),
+  const int hidden = arguments.residual.hidden;
+  const bool small =
+      WantsSmallPieces(rows, hidden, arguments.expert_rows.input.scheme) && rows <= 0;
+  Launch(small ? ChooseKernel<kSmallPiece> : ChooseKernel<kPieceSize>,
+         {dim3(rows), dim3(ThreadsForRow(hidden, small ? kSmallPiece : kPieceSize)),
           Product(4, arguments.experts(), sizeof(float))},
          stream, arguments);
 }

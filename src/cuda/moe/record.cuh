@@ -21,23 +21,24 @@ class Record {
   }
 
   // Both are for pieces of a row of `buffer`'s kind, and do nothing beyond its end.
-  __device__ void Store(const PackedPiece& packed, const RowBuffer& buffer, int piece) const {
-    if (piece >= buffer.groups * kGroupPieces) return;
-    if (buffer.scheme.activation == Element::kBf16) {
-      chunks()[2 * piece] = packed.chunks[0];
-      chunks()[2 * piece + 1] = packed.chunks[1];
-      return;
-    }
-    chunks()[piece] = packed.chunks[0];
-    if (HoldsScale(buffer, piece)) scales()[piece / kGroupPieces] = packed.scale;
+  template <int kSize>
+  __device__ void Store(const PackedPieceOf<kSize>& packed, const RowBuffer& buffer,
+                        int piece) const {
+    StorePiece(
+        packed, buffer, piece, [&](unsigned byte) { return start_ + byte; },
+        [&](unsigned group) { return scales() + group; });
   }
 
   __device__ PackedPiece Load(const RowBuffer& buffer, int piece) const {
-    if (piece >= buffer.groups * kGroupPieces) return {};
+    PackedPiece packed = {};
+    const int first = piece * kPieceSize;
+    if (first >= buffer.groups * kGroupSize) return packed;
     if (buffer.scheme.activation == Element::kBf16) {
-      return {{chunks()[2 * piece], chunks()[2 * piece + 1]}};
+      return LoadBf16(reinterpret_cast<const Bf16*>(start_), piece);
     }
-    return {{chunks()[piece]}, HoldsScale(buffer, piece) ? scales()[piece / kGroupPieces] : 0};
+    LoadWords<kPieceSize / 4>(packed.words, [&](int) { return start_ + first; });
+    if (HoldsScale<kPieceSize>(buffer, piece)) packed.scale = scales()[first / kGroupSize];
+    return packed;
   }
 
  private:

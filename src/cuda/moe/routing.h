@@ -46,7 +46,8 @@ struct ExpertRows {
 
 struct RouteArguments {
   StepTable table;
-  Residual residual;  // Without pending experts. Is settled in place.
+  Residual residual;  // Without pending experts.
+  float* settled;     // As in NormalizeArguments.
   const float* norm;
   Router router;
   int top_k;

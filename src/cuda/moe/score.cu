@@ -64,7 +64,8 @@ __global__ __launch_bounds__(kWarps* kWarp,
                                                  int rows_each) {
   __shared__ float4 inputs[kTileRows][kWarp + 4];  // Padded against bank conflicts.
   const int group = blockIdx.x;
-  const int first_expert = blockIdx.y * kRouterTile + WarpIndex() * 16;
+  const int warp = WarpIndex();
+  const int first_expert = blockIdx.y * kRouterTile + warp * 16;
   const int end_row = min(a.table.counts->rows, (blockIdx.z + 1) * rows_each);
   const auto* stored = reinterpret_cast<const float4*>(a.router.weights.data) +
                        RouterIndex(a.experts(), first_expert, group * kGroupSize) / 4;
@@ -80,9 +81,17 @@ __global__ __launch_bounds__(kWarps* kWarp,
   for (int first_row = blockIdx.z * rows_each; first_row < end_row; first_row += kTileRows) {
     const int rows = min(kTileRows, end_row - first_row);
     __syncthreads();
-#pragma unroll 4
-    for (int row = WarpIndex(); row < rows; row += kWarps) {
-      inputs[row][Lane()] = LoadInputs(a.residual, first_row + row, column, norm);
+    const auto load = [&]<int kCount>() {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int row = i * kWarps + warp;
+        inputs[row][Lane()] = LoadInputs(a.residual, first_row + min(row, rows - 1), column, norm);
+      }
+    };
+    if (rows <= 8) {
+      load.operator()<8 / kWarps>();
+    } else {
+      load.operator()<kTileRows / kWarps>();
     }
     __syncthreads();
 #pragma unroll 1

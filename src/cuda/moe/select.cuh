@@ -30,14 +30,17 @@ __device__ inline void ApplyGate(const Router& router, int experts, const float*
   float peak = -INFINITY;
   float mass = 0;
   if (router.gate == Gate::kSoftmax) {
+#pragma unroll 1
     for (int e = Lane(); e < experts; e += kWarp) peak = fmaxf(peak, s.scores[e]);
 #pragma unroll
     for (int mask = 1; mask < kWarp; mask *= 2) {
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, mask));
     }
+#pragma unroll 1
     for (int e = Lane(); e < experts; e += kWarp) mass += expf(s.scores[e] - peak);
     mass = WarpSum(mass);
   }
+#pragma unroll 1
   for (int e = Lane(); e < experts; e += kWarp) {
     const float logit = s.scores[e];
     s.scores[e] =
@@ -83,20 +86,30 @@ __device__ inline Choice SelectExperts(const Router& router, int experts, int to
                                        const float* bias, const SelectionScratch& s) {
   ApplyGate(router, experts, bias, s);
   if (router.kept_runs < router.runs) ExcludeWorstRuns(router, experts, bias, s);
-  Choice own = {};
-  float sum = 0;
+  // Each lane offers the best of a run of experts, so the first lane that has the best key has the
+  // lowest id.
+  const int each = CeilDiv(experts, kWarp);
+  const int end = min(experts, (Lane() + 1) * each);
+  uint32_t* chosen = s.run_keys;  // Which have served.
+#pragma unroll 1
   for (int choice = 0; choice < top_k; ++choice) {
     uint32_t best_key = kTakenKey;
-    unsigned best = experts;
-    for (int e = Lane(); e < experts; e += kWarp) {
+    int best = 0;
+#pragma unroll 2
+    for (int e = Lane() * each; e < end; ++e) {
       if (s.keys[e] > best_key) best_key = s.keys[best = e];
     }
-    const bool holds_best = best_key == __reduce_max_sync(kAllLanes, best_key);
-    const int expert = __reduce_min_sync(kAllLanes, holds_best ? best : experts);
-    if (Lane() == expert % kWarp) s.keys[expert] = kTakenKey;  // Only this lane reads it again.
-    sum += s.scores[expert];
-    if (Lane() == choice) own = {expert, s.scores[expert]};
+    const unsigned holders =
+        __ballot_sync(kAllLanes, best_key == __reduce_max_sync(kAllLanes, best_key));
+    if (Lane() == __ffs(holders) - 1) {
+      s.keys[best] = kTakenKey;
+      chosen[choice] = best;
+    }
   }
+  __syncwarp();
+  Choice own = {};
+  if (Lane() < top_k) own = {static_cast<int>(chosen[Lane()]), s.scores[chosen[Lane()]]};
+  const float sum = WarpSum(own.weight);
   own.weight =
       router.scale * (router.normalize ? own.weight / fmaxf(sum, router.least_sum) : own.weight);
   return own;

@@ -60,9 +60,11 @@ __device__ inline void PlanSums(bool present, int expert, int subtree, int top_k
   }
 }
 
-__device__ inline uint4 AddBf16(uint4 a, const uint4 b) {
+// T is a vector of words.
+template <class T>
+__device__ T AddBf16(T a, const T b) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < sizeof(T) / sizeof(uint32_t); ++i) {
     auto& sum = reinterpret_cast<__nv_bfloat162*>(&a)[i];
     sum = __hadd2_rn(sum, reinterpret_cast<const __nv_bfloat162*>(&b)[i]);
   }

@@ -7,11 +7,11 @@ namespace waybill::cuda {
 
 __device__ inline Piece LoadEmbedding(const Matrix& table, TokenId token) {
   if (!HoldsPiece(table.shape.inputs)) return {};
-  const auto chunk = [&](int half) {
-    const int input = threadIdx.x * kPieceSize + half * 8;
-    return *reinterpret_cast<const uint4*>(table.data + CodeOffset(table.shape, token, input));
-  };
-  return Widen({{chunk(0), chunk(1)}});
+  PackedPiece packed;
+  LoadWords<kPieceSize / 2>(packed.words, [&](int byte) {
+    return table.data + CodeOffset(table.shape, token, threadIdx.x * kPieceSize + byte / 2);
+  });
+  return Widen(packed);
 }
 
 __device__ inline void WriteTurns(const Turns& turns, int row, int position) {

@@ -35,31 +35,41 @@ __device__ uint4* ExpertRow(int choice, int hidden) {
 }
 
 __device__ void StartLoadingExperts(const Residual& residual, const CombineShared& shared) {
-  for (int choice = 0; choice < residual.pending_experts.top_k; ++choice) {
-    const auto* source = reinterpret_cast<const uint4*>(
-        residual.pending_experts.values +
-        Product(shared.places[choice], PaddedWidth(residual.hidden)));
-    for (int i = threadIdx.x; i < 2 * PiecesOf(residual.hidden); i += blockDim.x) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < 2 * PiecesOf(residual.hidden); i += blockDim.x) {
+#pragma unroll 2
+    for (int choice = 0; choice < residual.pending_experts.top_k; ++choice) {
+      const auto* source = reinterpret_cast<const uint4*>(
+          residual.pending_experts.values +
+          Product(shared.places[choice], PaddedWidth(residual.hidden)));
       __pipeline_memcpy_async(ExpertRow(choice, residual.hidden) + i, source + i, sizeof(uint4));
     }
   }
   __pipeline_commit();
 }
 
-__device__ Piece SumExperts(const Residual& residual, const SumPlan& plan) {
+template <int kSize>
+__device__ PieceOf<kSize> SumExperts(const Residual& residual, const SumPlan& plan) {
+  struct alignas(kSize == kPieceSize ? 16 : 8) Words {
+    uint32_t words[kSize / 2];
+  };
   __pipeline_wait_prior(0);
   __syncthreads();
-  if (!HoldsPiece(residual.hidden)) return {};
-  const auto own = [&](int choice) { return ExpertRow(choice, residual.hidden) + 2 * threadIdx.x; };
+  if (!HoldsPiece<kSize>(residual.hidden)) return {};
+  const auto own = [&](int choice) -> Words& {
+    return reinterpret_cast<Words*>(ExpertRow(choice, residual.hidden))[threadIdx.x];
+  };
+#pragma unroll 1
   for (int i = 0; i + 1 < residual.pending_experts.top_k; ++i) {
-    uint4* into = own(plan.into[i]);
-    const uint4* from = own(plan.from[i]);
-    into[0] = AddBf16(into[0], from[0]);
-    into[1] = AddBf16(into[1], from[1]);
+    Words& into = own(plan.into[i]);
+    into = AddBf16(into, own(plan.from[i]));
   }
-  return Widen({{own(plan.results[0])[0], own(plan.results[0])[1]}});
+  PackedPieceOf<kSize> sum;
+  reinterpret_cast<Words&>(sum.words) = own(plan.results[0]);
+  return Widen(sum);
 }
 
+template <int kSize>
 __global__ __launch_bounds__(kMaxRowThreads) void NormalizeKernel(
     const __grid_constant__ NormalizeArguments a) {
   __shared__ CombineShared shared;
@@ -70,14 +80,14 @@ __global__ __launch_bounds__(kMaxRowThreads) void NormalizeKernel(
     return AwaitPrevious();
   }
   const int row = a.for_draws ? a.table.draws[out_row].row : out_row;
-  const Piece weights = LoadNormWeights(a.norm, residual.hidden);
+  const auto weights = LoadNormWeights<kSize>(a.norm, residual.hidden);
   if (experts.values != nullptr) LoadRoutes(experts, row, shared);
   AwaitPrevious();
 
   if (experts.values != nullptr) StartLoadingExperts(residual, shared);
-  Piece x = LoadResidual(residual, row);
-  Piece y = Widen(LoadPending(residual, row));
-  if (experts.values != nullptr) AddScaled(y, 1, SumExperts(residual, shared.plan));
+  auto x = LoadResidual<kSize>(residual, row);
+  auto y = Widen(LoadPending<kSize>(residual, row));
+  if (experts.values != nullptr) AddScaled(y, 1, SumExperts<kSize>(residual, shared.plan));
   AddScaled(x, residual.scale, y);
   if (a.settled != nullptr) StoreResidual(x, a.settled, residual.hidden, row);
   if (a.norm == nullptr) return;
@@ -93,8 +103,9 @@ size_t CombineSharedBytes(int hidden, int top_k) {
 
 void Normalize(const NormalizeArguments& arguments, int rows, cudaStream_t stream) {
   const Residual& residual = arguments.residual;
-  Launch(NormalizeKernel,
-         {dim3(rows), dim3(ThreadsForRow(residual.hidden)),
+  const bool small = WantsSmallPieces(rows, residual.hidden, arguments.out.scheme) && rows <= 0;
+  Launch(small ? NormalizeKernel<kSmallPiece> : NormalizeKernel<kPieceSize>,
+         {dim3(rows), dim3(ThreadsForRow(residual.hidden, small ? kSmallPiece : kPieceSize)),
           CombineSharedBytes(residual.hidden, residual.pending_experts.top_k)},
          stream, arguments);
 }

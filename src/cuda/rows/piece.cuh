@@ -1,5 +1,6 @@
-// Between GEMMs a block works on one row, and each thread on a piece of 16 consecutive values.
-// Eight lanes hold a group, and a piece of codes is one chunk of the swizzle.
+// Between GEMMs a block works on one row, and each thread on a piece of consecutive values. Pieces
+// of 16 take the fewest instructions in all. With few rows the time is that of one thread, and
+// pieces of 4 are used. Both give the same bits.
 #pragma once
 
 #include "cuda/layout.h"
@@ -9,57 +10,83 @@
 namespace waybill::cuda {
 
 constexpr int kPieceSize = 16;
-constexpr int kGroupPieces = kGroupSize / kPieceSize;
+constexpr int kSmallPiece = 4;
 constexpr int kMaxRowThreads = 1024;
 
-constexpr int PiecesOf(int width) { return GroupsOf(width) * kGroupPieces; }
-
-constexpr int ThreadsForRow(int width) {
-  return PiecesOf(width) < kMaxRowThreads ? RoundUp(PiecesOf(width), kWarp) : kMaxRowThreads;
+constexpr int PiecesOf(int width, int size = kPieceSize) {
+  return GroupsOf(width) * (kGroupSize / size);
 }
 
-struct Piece {
-  float values[kPieceSize];
+constexpr int ThreadsForRow(int width, int size = kPieceSize) {
+  const int pieces = PiecesOf(width, size);
+  return pieces < kMaxRowThreads ? RoundUp(pieces, kWarp) : kMaxRowThreads;
+}
+
+// A rotation must lie within a warp.
+constexpr bool WantsSmallPieces(int rows, int width, const Scheme& scheme) {
+  return rows <= 256 && scheme.rotation <= kWarp * kSmallPiece &&
+         PiecesOf(width, kSmallPiece) <= kMaxRowThreads;
+}
+
+template <int kSize>
+struct alignas(16) PieceOf {
+  float values[kSize];
 };
 
-// A piece as it is stored: 16 codes in the first chunk, or 16 bf16 in both.
-struct PackedPiece {
-  uint4 chunks[2];
+// A piece as it is stored: bf16, or codes in the first half of the words.
+template <int kSize>
+struct alignas(16) PackedPieceOf {
+  uint32_t words[kSize / 2];
   float scale;
-
-  __device__ uint32_t& word(int i) { return reinterpret_cast<uint32_t*>(chunks)[i]; }
 };
 
-// Rows are read past L1, which may hold their last layer's values until a kernel has waited.
-__device__ inline PackedPiece LoadBf16(const Bf16* row, int piece) {
-  const auto* own = reinterpret_cast<const uint4*>(row) + 2 * piece;
-  return {{__ldcg(own), __ldcg(own + 1)}};
+using Piece = PieceOf<kPieceSize>;
+using PackedPiece = PackedPieceOf<kPieceSize>;
+
+// Moves words in the widest accesses. `at` gives the address of a byte, and is asked every 16.
+// Loads go past L1, which may hold a row's earlier values until a kernel has waited.
+template <int kWords, class At>
+__device__ void LoadWords(uint32_t* words, At at) {
+  using T =
+      std::conditional_t<(kWords >= 4), uint4, std::conditional_t<kWords == 2, uint2, uint32_t>>;
+#pragma unroll
+  for (int i = 0; i < kWords * 4 / sizeof(T); ++i) {
+    reinterpret_cast<T*>(words)[i] = __ldcg(reinterpret_cast<const T*>(at(i * 16)));
+  }
 }
 
-__device__ inline Piece Widen(PackedPiece packed) {
-  Piece piece;
+template <int kWords, class At>
+__device__ void StoreWords(const uint32_t* words, At at) {
+  using T =
+      std::conditional_t<(kWords >= 4), uint4, std::conditional_t<kWords == 2, uint2, uint32_t>>;
 #pragma unroll
-  for (int i = 0; i < kPieceSize / 2; ++i) {
-    const float2 pair = UnpackBf16(packed.word(i));
+  for (int i = 0; i < kWords * 4 / sizeof(T); ++i) {
+    *reinterpret_cast<T*>(at(i * 16)) = reinterpret_cast<const T*>(words)[i];
+  }
+}
+
+template <int kSize = kPieceSize>
+__device__ PackedPieceOf<kSize> LoadBf16(const Bf16* row, int piece) {
+  PackedPieceOf<kSize> packed = {};
+  LoadWords<kSize / 2>(packed.words, [&](int byte) { return row + piece * kSize + byte / 2; });
+  return packed;
+}
+
+template <int kSize>
+__device__ PieceOf<kSize> Widen(const PackedPieceOf<kSize>& packed) {
+  PieceOf<kSize> piece;
+#pragma unroll
+  for (int i = 0; i < kSize / 2; ++i) {
+    const float2 pair = UnpackBf16(packed.words[i]);
     piece.values[2 * i] = pair.x;
     piece.values[2 * i + 1] = pair.y;
   }
   return piece;
 }
 
-// Reads quarters that lie `stride` floats apart.
-__device__ inline Piece LoadFloats(const float* first, int stride) {
-  Piece piece;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    reinterpret_cast<float4*>(piece.values)[i] =
-        __ldcg(reinterpret_cast<const float4*>(first + i * stride));
-  }
-  return piece;
-}
-
 // Rotates the piece if the scheme asks, and returns its largest magnitude. By whole warps.
-__device__ inline float RotateAndMeasure(Piece& piece, const Scheme& scheme) {
+template <int kSize>
+__device__ float RotateAndMeasure(PieceOf<kSize>& piece, const Scheme& scheme) {
   if (scheme.rotation > 0) Rotate(piece.values, scheme.rotation);
   float peak = 0;
 #pragma unroll
@@ -67,85 +94,101 @@ __device__ inline float RotateAndMeasure(Piece& piece, const Scheme& scheme) {
   return peak;
 }
 
-__device__ inline float GroupPeak(float peak) {
+template <int kSize>
+__device__ float GroupPeak(float peak) {
+  if (kGroupSize / kSize == kWarp) return WarpPeak(peak);
 #pragma unroll
-  for (int mask = 1; mask < kGroupPieces; mask *= 2) {
+  for (int mask = 1; mask < kGroupSize / kSize; mask *= 2) {
     peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, mask));
   }
   return peak;
 }
 
-__device__ inline PackedPiece Pack(const Piece& piece, Element element, float span_peak) {
-  PackedPiece packed = {};
+template <int kSize>
+__device__ PackedPieceOf<kSize> Pack(const PieceOf<kSize>& piece, Element element,
+                                     float span_peak) {
+  PackedPieceOf<kSize> packed = {};
   if (element == Element::kBf16) {
 #pragma unroll
-    for (int i = 0; i < kPieceSize / 2; ++i) {
-      packed.word(i) = PackBf16(piece.values[2 * i], piece.values[2 * i + 1]);
+    for (int i = 0; i < kSize / 2; ++i) {
+      packed.words[i] = PackBf16(piece.values[2 * i], piece.values[2 * i + 1]);
     }
     return packed;
   }
   const Scaling scaling = ScalingFor(element, span_peak, kActivationFloor);
 #pragma unroll
-  for (int i = 0; i < kPieceSize / 4; ++i) {
-    packed.word(i) = PackCodes(element, piece.values + 4 * i, scaling.multiplier);
+  for (int i = 0; i < kSize / 4; ++i) {
+    packed.words[i] = PackCodes(element, piece.values + 4 * i, scaling.multiplier);
   }
   packed.scale = scaling.scale;
   return packed;
 }
 
-// By a whole block that holds a whole row. Threads beyond its end pass zeros.
-__device__ inline PackedPiece QuantizeHeldRow(Piece piece, const RowBuffer& buffer) {
+// By a whole block that holds whole groups, and the whole row if it has one scale. Threads beyond
+// its end pass zeros.
+template <int kSize>
+__device__ PackedPieceOf<kSize> QuantizeHeldRow(PieceOf<kSize> piece, const RowBuffer& buffer) {
   const float peak = RotateAndMeasure(piece, buffer.scheme);
   return Pack(piece, buffer.scheme.activation,
-              buffer.scales_whole_rows() ? BlockReduce<WarpPeak>(peak) : GroupPeak(peak));
+              buffer.scales_whole_rows() ? BlockReduce<WarpPeak>(peak) : GroupPeak<kSize>(peak));
 }
 
-__device__ inline bool HoldsScale(const RowBuffer& buffer, int piece) {
-  return buffer.scales_whole_rows() ? piece == 0 : piece % kGroupPieces == 0;
+template <int kSize>
+__device__ bool HoldsScale(const RowBuffer& buffer, int piece) {
+  return buffer.scales_whole_rows() ? piece == 0 : piece % (kGroupSize / kSize) == 0;
 }
 
-__device__ inline void Store(const PackedPiece& packed, const RowBuffer& buffer, int row,
-                             int piece) {
-  if (piece >= buffer.groups * kGroupPieces) return;
+// Stores a piece of a row of `buffer`'s kind, unless it lies beyond the end. `at` and `scale_of`
+// give the addresses of the row's bytes and of its groups' scales.
+template <int kSize, class At, class ScaleOf>
+__device__ void StorePiece(const PackedPieceOf<kSize>& packed, const RowBuffer& buffer,
+                           unsigned piece, At at, ScaleOf scale_of) {
+  const unsigned first = piece * kSize;
+  if (first >= buffer.groups * kGroupSize) return;
   if (buffer.scheme.activation == Element::kBf16) {
-    *reinterpret_cast<uint4*>(buffer.At(row, piece * 32)) = packed.chunks[0];
-    *reinterpret_cast<uint4*>(buffer.At(row, piece * 32 + 16)) = packed.chunks[1];
-    return;
+    return StoreWords<kSize / 2>(packed.words, [&](int byte) { return at(2 * first + byte); });
   }
-  *reinterpret_cast<uint4*>(buffer.At(row, piece * 16)) = packed.chunks[0];
-  if (HoldsScale(buffer, piece)) {
-    buffer.scales[Product(piece / kGroupPieces, buffer.capacity) + row] = packed.scale;
-  }
+  StoreWords<kSize / 4>(packed.words, [&](int byte) { return at(first + byte); });
+  if (HoldsScale<kSize>(buffer, piece)) *scale_of(first / kGroupSize) = packed.scale;
 }
 
-// Turns pieces [first, end) of a bf16 row into a GEMM's input. By a whole block; requires whole
+template <int kSize>
+__device__ void Store(const PackedPieceOf<kSize>& packed, const RowBuffer& buffer, int row,
+                      int piece) {
+  StorePiece(
+      packed, buffer, piece, [&](unsigned byte) { return buffer.At(row, byte); },
+      [&](unsigned group) { return buffer.scales + group * buffer.capacity + row; });
+}
+
+// Turns columns [first, end) of a bf16 row into a GEMM's input. By a whole block; requires whole
 // groups and rotations, and the whole row if it has one scale.
-__device__ inline void QuantizeStoredRow(const Bf16* source, int first, int end,
-                                         const RowBuffer& buffer, int row) {
-  const int threads = static_cast<int>(blockDim.x);
-  const auto load = [&](int base, Piece& piece) {
-    const int own = base + static_cast<int>(threadIdx.x);
-    piece = own < end ? Widen(LoadBf16(source, own)) : Piece{};
-    return RotateAndMeasure(piece, buffer.scheme);
+template <int kSize = kPieceSize>
+__device__ void QuantizeStoredRow(const Bf16* source, int first, int end, const RowBuffer& buffer,
+                                  int row) {
+  const int turn = static_cast<int>(blockDim.x) * kSize;
+  const auto load = [&](int base) {
+    const int own = base / kSize + static_cast<int>(threadIdx.x);
+    return own * kSize < end ? Widen(LoadBf16<kSize>(source, own)) : PieceOf<kSize>{};
   };
-  Piece piece;
+  const bool needs_two_passes = buffer.scales_whole_rows() && end - first > turn;
   float row_peak = 0;
-  if (buffer.scales_whole_rows()) {
-    // Backwards, which leaves the first piece loaded: most rows have no other.
-    for (int base = first + (end - first - 1) / threads * threads; base >= first; base -= threads) {
-      row_peak = fmaxf(row_peak, load(base, piece));
-    }
-    row_peak = BlockReduce<WarpPeak>(row_peak);
+#pragma unroll 1
+  for (int base = first + turn; needs_two_passes && base < end; base += turn) {
+    PieceOf<kSize> piece = load(base);
+    row_peak = fmaxf(row_peak, RotateAndMeasure(piece, buffer.scheme));
   }
-  for (int base = first; base < end; base += threads) {
-    float peak = row_peak;
+#pragma unroll 1
+  for (int base = first; base < end; base += turn) {
+    PieceOf<kSize> piece = load(base);
+    float peak = RotateAndMeasure(piece, buffer.scheme);
     if (!buffer.scales_whole_rows()) {
-      peak = GroupPeak(load(base, piece));
-    } else if (base > first) {
-      load(base, piece);
+      peak = GroupPeak<kSize>(peak);
+    } else {
+      if (base == first) row_peak = BlockReduce<WarpPeak>(fmaxf(row_peak, peak));
+      peak = row_peak;
     }
-    const int own = base + static_cast<int>(threadIdx.x);
-    if (own < end) Store(Pack(piece, buffer.scheme.activation, peak), buffer, row, own);
+    const int own = base / kSize + static_cast<int>(threadIdx.x);
+    if (own * kSize < end) Store(Pack(piece, buffer.scheme.activation, peak), buffer, row, own);
   }
 }
 

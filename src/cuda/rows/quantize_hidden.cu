@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/launch.cuh"
 #include "cuda/rows/piece.cuh"
 #include "cuda/rows/rows.h"
@@ -5,40 +7,36 @@
 namespace waybill::cuda {
 namespace {
 
-// The grid is rows by (choices, then parts of the dense row).
+// The grid is rows by parts of a row, or by choices.
+template <int kSize>
 __global__ __launch_bounds__(kMaxRowThreads) void QuantizeHiddenKernel(
-    const __grid_constant__ QuantizeHiddenArguments a) {
-  const int job = blockIdx.y;
-  const bool routed = job < a.top_k;
-  int row = blockIdx.x < a.table.counts->rows ? static_cast<int>(blockIdx.x) : -1;
-  if (routed) row = __ldcg(a.places + blockIdx.x * a.top_k + job);
+    const __grid_constant__ QuantizeHiddenArguments a, int part_width) {
+  const bool routed = a.places != nullptr;
+  int row = routed ? __ldcg(a.places + blockIdx.x * a.top_k + blockIdx.y) : blockIdx.x;
+  if (!routed && row >= a.table.counts->rows) row = -1;
   // The down projection reads nothing of the last kernel's before its own wait, so its weights can
   // load as soon as there is room.
-  if (a.early) cudaTriggerProgrammaticLaunchCompletion();
+  cudaTriggerProgrammaticLaunchCompletion();
   AwaitPrevious();
   if (row < 0) return;
-  const HiddenRows& hidden = routed ? a.experts : a.dense;
-  int first = 0;
-  int end = hidden.out.groups * kGroupPieces;
-  if (!routed && !hidden.out.scales_whole_rows()) {
-    first = (job - a.top_k) * blockDim.x;
-    end = min(end, first + blockDim.x);
-  }
-  QuantizeStoredRow(hidden.values + Product(row, hidden.out.groups, kGroupSize), first, end,
-                    hidden.out, row);
+  const int width = a.out.groups * kGroupSize;
+  const int first = routed ? 0 : blockIdx.y * part_width;
+  QuantizeStoredRow<kSize>(a.values + Product(row, width), first, min(width, first + part_width),
+                           a.out, row);
 }
 
 }  // namespace
 
 void QuantizeHidden(const QuantizeHiddenArguments& arguments, int rows, cudaStream_t stream) {
-  const RowBuffer& dense = arguments.dense.out;
-  const int groups =
-      arguments.top_k > 0 ? arguments.experts.out.groups : std::min(dense.groups, 32);
-  const int threads = ThreadsForRow(groups * kGroupSize);
-  const int dense_parts =
-      dense.scales_whole_rows() ? 1 : CeilDiv(dense.groups * kGroupPieces, threads);
-  const int jobs = arguments.top_k + (arguments.dense.values != nullptr ? dense_parts : 0);
-  Launch(QuantizeHiddenKernel, {dim3(rows, jobs), dim3(threads)}, stream, arguments);
+  const bool routed = arguments.places != nullptr;
+  const int width = arguments.out.groups * kGroupSize;
+  const int part_width =
+      routed || arguments.out.scales_whole_rows() ? width : std::min(width, 16 * kGroupSize);
+  const dim3 grid(rows, routed ? arguments.top_k : CeilDiv(width, part_width));
+  const bool small = WantsSmallPieces(grid.x * grid.y, part_width, arguments.out.scheme);
+  Launch(small ? QuantizeHiddenKernel<kSmallPiece> : QuantizeHiddenKernel<kPieceSize>,
+         {grid, dim3(ThreadsForRow(part_width, small ? kSmallPiece : kPieceSize))}, stream,
+         arguments, part_width);
 }
 
 }  // namespace waybill::cuda

@@ -6,55 +6,79 @@
 
 namespace waybill::cuda {
 
-__device__ inline bool HoldsPiece(int hidden) { return threadIdx.x < PiecesOf(hidden); }
-
-__device__ inline size_t OwnResidualOffset(int hidden, int row) {
-  return Product(row, PaddedWidth(hidden)) + ResidualIndex(threadIdx.x * kPieceSize);
+template <int kSize = kPieceSize>
+__device__ bool HoldsPiece(int hidden) {
+  return threadIdx.x < PiecesOf(hidden, kSize);
 }
 
-__device__ inline Piece LoadResidual(const Residual& residual, int row) {
-  if (!HoldsPiece(residual.hidden)) return {};
-  return LoadFloats(residual.values + OwnResidualOffset(residual.hidden, row), kGroupSize / 4);
+// Of this thread's first four values. Each further four are a quarter of a group on.
+template <int kSize>
+__device__ size_t OwnResidualOffset(int hidden, int row) {
+  return Product(row, PaddedWidth(hidden)) + ResidualIndex(threadIdx.x * kSize);
 }
 
-__device__ inline void StoreResidual(const Piece& x, float* values, int hidden, int row) {
-  if (!HoldsPiece(hidden)) return;
-  auto* own = reinterpret_cast<float4*>(values + OwnResidualOffset(hidden, row));
+template <int kSize = kPieceSize>
+__device__ PieceOf<kSize> LoadResidual(const Residual& residual, int row) {
+  PieceOf<kSize> x = {};
+  if (!HoldsPiece<kSize>(residual.hidden)) return x;
+  const float* own = residual.values + OwnResidualOffset<kSize>(residual.hidden, row);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) own[i * kGroupPieces] = reinterpret_cast<const float4*>(x.values)[i];
+  for (int i = 0; i < kSize / 4; ++i) {
+    reinterpret_cast<float4*>(x.values)[i] =
+        __ldcg(reinterpret_cast<const float4*>(own + i * kGroupSize / 4));
+  }
+  return x;
 }
 
-__device__ inline PackedPiece LoadPending(const Residual& residual, int row) {
-  if (residual.pending == nullptr || !HoldsPiece(residual.hidden)) return {};
-  return LoadBf16(residual.pending + Product(row, PaddedWidth(residual.hidden)), threadIdx.x);
-}
-
-__device__ inline void AddScaled(Piece& x, float scale, const Piece& y) {
+template <int kSize>
+__device__ void StoreResidual(const PieceOf<kSize>& x, float* values, int hidden, int row) {
+  if (!HoldsPiece<kSize>(hidden)) return;
+  float* own = values + OwnResidualOffset<kSize>(hidden, row);
 #pragma unroll
-  for (int i = 0; i < kPieceSize; ++i) x.values[i] = fmaf(scale, y.values[i], x.values[i]);
+  for (int i = 0; i < kSize / 4; ++i) {
+    *reinterpret_cast<float4*>(own + i * kGroupSize / 4) =
+        reinterpret_cast<const float4*>(x.values)[i];
+  }
+}
+
+template <int kSize = kPieceSize>
+__device__ PackedPieceOf<kSize> LoadPending(const Residual& residual, int row) {
+  if (residual.pending == nullptr || !HoldsPiece<kSize>(residual.hidden)) return {};
+  return LoadBf16<kSize>(residual.pending + Product(row, PaddedWidth(residual.hidden)),
+                         threadIdx.x);
+}
+
+template <int kSize>
+__device__ void AddScaled(PieceOf<kSize>& x, float scale, const PieceOf<kSize>& y) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) x.values[i] = fmaf(scale, y.values[i], x.values[i]);
 }
 
 // A vector's padding in its arena is zero, and reaches past the last group.
-__device__ inline Piece LoadNormWeights(const float* norm, int hidden) {
-  if (norm == nullptr || !HoldsPiece(hidden)) return {};
-  Piece weights;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    reinterpret_cast<float4*>(weights.values)[i] =
-        reinterpret_cast<const float4*>(norm)[4 * threadIdx.x + i];
-  }
-  return weights;
+template <int kSize = kPieceSize>
+__device__ PieceOf<kSize> LoadNormWeights(const float* norm, int hidden) {
+  if (norm == nullptr || !HoldsPiece<kSize>(hidden)) return {};
+  return reinterpret_cast<const PieceOf<kSize>*>(norm)[threadIdx.x];
+}
+
+// The squares are added in runs of four, and then pairwise, whatever the size of a piece.
+template <int kCount>
+__device__ float SumSquares(const float* x) {
+  if constexpr (kCount > 4)
+    return SumSquares<kCount / 2>(x) + SumSquares<kCount / 2>(x + kCount / 2);
+  else
+    return fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0])));
 }
 
 // Normalizes the row in place, and returns the factor that it took before the weights.
-__device__ inline float RmsNorm(Piece& x, const Piece& weights, const Residual& residual) {
-  float squares = 0;
-#pragma unroll
-  for (const float value : x.values) squares = fmaf(value, value, squares);
-  const float mean = BlockReduce<WarpSum>(squares) / static_cast<float>(residual.hidden);
+template <int kSize>
+__device__ float RmsNorm(PieceOf<kSize>& x, const PieceOf<kSize>& weights,
+                         const Residual& residual) {
+  const float mean =
+      BlockReduce<WarpSum>(SumSquares<kSize>(x.values)) / static_cast<float>(residual.hidden);
   const float factor = __frsqrt_rn(mean + residual.norm_epsilon);
 #pragma unroll
-  for (int i = 0; i < kPieceSize; ++i) x.values[i] = x.values[i] * factor * weights.values[i];
+  for (int i = 0; i < kSize; ++i) x.values[i] = x.values[i] * factor * weights.values[i];
   return factor;
 }
 

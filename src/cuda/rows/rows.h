@@ -75,19 +75,12 @@ struct NormalizeArguments {
 
 void Normalize(const NormalizeArguments& arguments, int rows, cudaStream_t stream);
 
-// SwiGLU's outputs, whose rows are out.groups * 128 apart. Either kind may be absent.
-struct HiddenRows {
-  const Bf16* values = nullptr;
-  RowBuffer out;
-};
-
 struct QuantizeHiddenArguments {
   StepTable table;
-  HiddenRows dense;
-  HiddenRows experts;
-  const int* places;  // As in ExpertOutputs; below 0 where there is no row.
-  int top_k;          // 0 without experts.
-  bool early;
+  const Bf16* values;  // SwiGLU's outputs, whose rows are out.groups * 128 apart.
+  RowBuffer out;
+  const int* places = nullptr;  // For experts: as in ExpertOutputs, and below 0 for no row.
+  int top_k = 0;
 };
 
 void QuantizeHidden(const QuantizeHiddenArguments& arguments, int rows, cudaStream_t stream);

@@ -38,11 +38,15 @@ class HopperExecutor final : public Executor {
       : limits_(limits),
         wants_graphs_(graphs),
         stream_(MakeStream()),
+        side_stream_(MakeStream()),
+        event_(MakeEvent()),
         arena_(AllocateOnDevice(ArenaTag::kScratch, ScratchBytes(shape, limits))),
         context_{.shape = shape,
                  .scratch = LayOut(shape, limits, *arena_),
                  .multiprocessors = multiprocessors,
-                 .stream = stream_.get()},
+                 .stream = stream_.get(),
+                 .side_stream = side_stream_.get(),
+                 .event = event_.get()},
         staging_(shape, limits, context_.scratch.tables, multiprocessors) {
     WriteConstants();
   }
@@ -225,6 +229,8 @@ class HopperExecutor final : public Executor {
   StepLimits limits_;
   bool wants_graphs_;
   Stream stream_;
+  Stream side_stream_;
+  Event event_;
   std::unique_ptr<Arena> arena_;
   StepContext context_;
   Staging staging_;

@@ -14,6 +14,7 @@ Launcher::Launcher(const StepContext& context, const Bucket& bucket, Exchange* e
       scratch_(context.scratch),
       bucket_(bucket),
       exchange_(exchange),
+      stream_(context.stream),
       rows_{.table = scratch_.tables.step,
             .count = bucket.rows,
             .draws = bucket.draws,
@@ -21,7 +22,7 @@ Launcher::Launcher(const StepContext& context, const Bucket& bucket, Exchange* e
             .of_ranks = bucket.rank_rows,
             .logits = scratch_.logits,
             .results = scratch_.tables.results.draws},
-      residual_{.values = scratch_.residual,
+      residual_{.values = scratch_.residuals[0],
                 .hidden = shape_.hidden,
                 .norm_epsilon = shape_.norm_epsilon} {}
 
@@ -34,13 +35,12 @@ unsigned* Launcher::NextTickets() {
 }
 
 void Launcher::Settle(const float* norm, const RowBuffer& out) {
-  FinishAttention({});
   Normalize({.table = rows_.table,
              .residual = residual_,
              .settled = residual_.values,
              .norm = norm,
              .out = out},
-            rows_.count, context_.stream);
+            rows_.count, stream_);
   residual_.pending = nullptr;
   residual_.pending_experts = {};
 }
@@ -50,25 +50,23 @@ void Launcher::LeavePending(float scale) {
   residual_.scale = scale;
 }
 
-void Launcher::MultiplyDense(const Linear& linear, Bf16* out, Needs needs) {
+void Launcher::MultiplyDense(const Linear& linear, Bf16* out) {
   Multiply({.weights = linear.weights,
             .input = DenseInput(linear.weights),
             .groups = {.counts = &rows_.table.counts->rows,
                        .most_each = rows_.count,
                        .expected_total = rows_.count},
             .output = {.values = out, .bias = linear.bias.data},
-            .needs = needs,
+            .once_shares = 1,
             .tickets = NextTickets()},
-           context_.multiprocessors, context_.stream);
+           context_.multiprocessors, stream_);
 }
 
-void Launcher::RunMlp(const Mlp& mlp) {
+void Launcher::RunMlp(const Mlp& mlp, Bf16* out) {
   MultiplyDense(mlp.gate_up, scratch_.dense_output);
-  QuantizeHidden({.table = rows_.table,
-                  .dense = {scratch_.dense_output, DenseInput(mlp.down.weights)},
-                  .early = 1 != 0},
-                 rows_.count, context_.stream);
-  MultiplyDense(mlp.down, scratch_.pending);
+  QuantizeHidden({rows_.table, scratch_.dense_output, DenseInput(mlp.down.weights)}, rows_.count,
+                 stream_);
+  MultiplyDense(mlp.down, out);
 }
 
 void Launcher::Embed(const Matrix& table) {
@@ -76,10 +74,10 @@ void Launcher::Embed(const Matrix& table) {
       {.table = rows_.table,
        .embedding = table,
        .scale = shape_.embedding_scale,
-       .residual = scratch_.residual,
+       .residual = residual_.values,
        .turns = scratch_.turns,
        .expert_counts = {scratch_.expert_counts, Product(shape_.moe_layers, shape_.experts)}},
-      rows_.count, context_.stream);
+      rows_.count, stream_);
 }
 
 AttentionArguments Launcher::PrepareAttention(const AttentionBlock& block) {
@@ -103,46 +101,31 @@ AttentionArguments Launcher::PrepareAttention(const AttentionBlock& block) {
       .scale = shape_.attention_scale,
       .zeros = scratch_.zeros,
       .tickets = NextTickets(),
+      .reads_once = rows_.attention_warpgroups == 1 && 1 == 1,
       .partial_outputs = scratch_.partial_outputs,
       .partial_totals = scratch_.partial_totals,
       .outputs = scratch_.attention_outputs,
       .out = DenseInput(block.out.weights)};
-  PrepareHeads(arguments, rows_.count, context_.stream);
+  PrepareHeads(arguments, rows_.count, stream_);
   return arguments;
 }
 
 void Launcher::Attend(const AttentionBlock& block) {
   const AttentionArguments arguments = PrepareAttention(block);
-  waiting_attention_ = {arguments, block.out};
-}
-
-void Launcher::FinishAttention(const Mlp& next) {
-  if (!waiting_attention_) return;
-  auto [arguments, out] = *std::exchange(waiting_attention_, std::nullopt);
-  // Half of L2, which holds a line twice if both of its sides read it.
-  size_t room = rows_.attention_warpgroups == 1 ? Product(24, 1 << 20) : 0;
-  auto prefetch = arguments.prefetches.begin();
-  for (const Matrix& matrix : {out.weights, next.gate_up.weights, next.down.weights}) {
-    const size_t bytes = matrix ? std::min(room, MatrixBytes(matrix.shape)) : 0;
-    *prefetch++ = {matrix.data, bytes};
-    room -= bytes;
-  }
-  cuda::Attend(arguments, rows_.attention_warpgroups, context_.multiprocessors, context_.stream);
-  FinishHeads(arguments, rows_.count, context_.stream);
-  MultiplyDense(out, scratch_.pending);
+  cuda::Attend(arguments, rows_.attention_warpgroups, context_.multiprocessors, stream_);
+  FinishHeads(arguments, rows_.count, stream_);
+  MultiplyDense(block.out, scratch_.pending);
   LeavePending(shape_.residual_scale);
 }
 
 void Launcher::FeedForward(const DenseBlock& block) {
-  FinishAttention(block.mlp);
   Settle(block.norm.data, DenseInput(block.mlp.gate_up.weights));
-  RunMlp(block.mlp);
+  RunMlp(block.mlp, scratch_.pending);
   LeavePending(shape_.residual_scale);
 }
 
 // Several draws may share a row, so the residual is left unsettled.
 void Launcher::Head(const HeadBlock& block) {
-  FinishAttention({});
   if (rows_.draws == 0) return;
   const RowBuffer input = scratch_.dense_input.For(block.weights, rows_.draws);
   Normalize({.table = rows_.table,
@@ -150,7 +133,7 @@ void Launcher::Head(const HeadBlock& block) {
              .norm = block.norm.data,
              .out = input,
              .for_draws = true},
-            rows_.draws, context_.stream);
+            rows_.draws, stream_);
   Multiply({.weights = block.weights,
             .input = input,
             .groups = {.counts = &rows_.table.counts->draws,
@@ -158,7 +141,7 @@ void Launcher::Head(const HeadBlock& block) {
                        .expected_total = rows_.draws},
             .output = {.logits = rows_.logits, .logit_scale = 1 / shape_.logit_divisor},
             .tickets = NextTickets()},
-           context_.multiprocessors, context_.stream);
+           context_.multiprocessors, stream_);
 }
 
 void Launcher::Sample() {
@@ -176,7 +159,7 @@ void Launcher::Sample() {
                 .probe_results = results.probes,
                 .kept_sets = results.kept_sets,
                 .tokens_only = rows_.drafted},
-               rows_.draws, context_.stream);
+               rows_.draws, stream_);
 }
 
 JoinArguments Launcher::JoinOf(const JoinBlock& block) const {
@@ -191,7 +174,7 @@ JoinArguments Launcher::JoinOf(const JoinBlock& block) const {
 
 void Launcher::JoinSuccessors(const JoinBlock& block) {
   Settle(nullptr, {});
-  cuda::JoinSuccessors(JoinOf(block), rows_.count, context_.stream);
+  cuda::JoinSuccessors(JoinOf(block), rows_.count, stream_);
   MultiplyDense(block.projection, scratch_.pending);
   LeavePending(1);
   rows_.table.rows = scratch_.tables.drafts.successors;
@@ -222,7 +205,7 @@ void Launcher::JoinProposals(const JoinBlock& block, int draft) {
        .joined = scratch_.pending,
        .expert_counts = {scratch_.expert_counts + Product(shape_.moe_layers, shape_.experts),
                          static_cast<size_t>(shape_.experts)}},
-      rows_.count, context_.stream);
+      rows_.count, stream_);
   if (draft == 0) return;
   MultiplyDense(block.projection, scratch_.pending);
   LeavePending(1);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "cuda/attention/attention.h"
 #include "cuda/exchange/exchange.h"
 #include "cuda/gemm/gemm.h"
@@ -18,6 +16,8 @@ struct StepContext {
   std::byte* cache = nullptr;
   int multiprocessors = 0;
   cudaStream_t stream = nullptr;
+  cudaStream_t side_stream = nullptr;
+  cudaEvent_t event = nullptr;  // Carries each dependence between the two.
 };
 
 size_t PageBytes(const DecoderShape& shape);
@@ -64,13 +64,10 @@ class Launcher final : public Operations {
   // Adds what is pending to the residual, and normalizes it into `out` if there is a norm.
   void Settle(const float* norm, const RowBuffer& out);
   void LeavePending(float scale);
-  void MultiplyDense(const Linear& linear, Bf16* out, Needs needs = Needs::kRows);
-  void RunMlp(const Mlp& mlp);
+  void MultiplyDense(const Linear& linear, Bf16* out);
+  void RunMlp(const Mlp& mlp, Bf16* out);
 
   AttentionArguments PrepareAttention(const AttentionBlock& block);
-  // Attention waits for the next half-layer, whose weights it brings into L2.
-  void FinishAttention(const Mlp& next);
-
   JoinArguments JoinOf(const JoinBlock& block) const;
 
   int LayerOf(const MoeBlock& block) const;
@@ -80,7 +77,10 @@ class Launcher final : public Operations {
   Records OwnRecords() const;
   void MultiplyExperts(const MoeBlock& block, const Matrix& matrix, int records, int tokens,
                        Needs needs);
-  void RunOwnExperts(const MoeBlock& block);
+  void RunHeldExperts(const MoeBlock& block, int records, int tokens);
+  bool SharesAside(const MoeBlock& block) const;
+  void Order(cudaStream_t first, cudaStream_t then) const;
+  void StartSharedAside(const MoeBlock& block, float* settled);
   void RunExchange(const MoeBlock& block);
 
   const StepContext& context_;
@@ -88,9 +88,9 @@ class Launcher final : public Operations {
   const Scratch& scratch_;
   const Bucket& bucket_;
   Exchange* exchange_;
+  cudaStream_t stream_;  // That launches now go to.
   Rows rows_;
   Residual residual_;
-  std::optional<std::pair<AttentionArguments, Linear>> waiting_attention_;
   int launches_with_tickets_ = 0;
 };
 

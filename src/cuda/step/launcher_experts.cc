@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cuda/check.h"
 #include "cuda/step/launcher.h"
 
 namespace waybill::cuda {
@@ -57,60 +58,75 @@ void Launcher::MultiplyExperts(const MoeBlock& block, const Matrix& matrix, int 
                        .row_weights = gated ? nullptr : rows.row_weights},
             .needs = needs,
             .tickets = NextTickets()},
-           context_.multiprocessors, context_.stream);
+           context_.multiprocessors, stream_);
+}
+
+// A small step's kernels leave most of the GPU idle, so the shared experts take a stream of their
+// own.
+bool Launcher::SharesAside(const MoeBlock& block) const {
+  return block.shared && rows_.count <= 512;
+}
+
+void Launcher::Order(cudaStream_t first, cudaStream_t then) const {
+  Check(cudaEventRecord(context_.event, first));
+  Check(cudaStreamWaitEvent(then, context_.event));
+}
+
+void Launcher::StartSharedAside(const MoeBlock& block, float* settled) {
+  Order(context_.stream, context_.side_stream);
+  stream_ = context_.side_stream;
+  Normalize({.table = rows_.table,
+             .residual = residual_,
+             .settled = settled,
+             .norm = block.norm.data,
+             .out = DenseInput(block.shared.gate_up.weights)},
+            rows_.count, stream_);
+  RunMlp(block.shared, scratch_.shared_output);
+  stream_ = context_.stream;
 }
 
 void Launcher::Route(const MoeBlock& block) {
-  FinishAttention(block.shared);
   if (residual_.pending_experts.values != nullptr) Settle(nullptr, {});
+  // Both streams may read the residual, so it is settled into its twin.
+  float* settled = scratch_.residuals[residual_.values == scratch_.residuals[0] ? 1 : 0];
+  const bool aside = SharesAside(block);
+  if (aside) StartSharedAside(block, settled);
   const ExpertOutputs outputs = OutputsOf(block);
-  RouteArguments arguments = {
-      .table = rows_.table,
-      .residual = residual_,
-      .norm = block.norm.data,
-      .router = block.router,
-      .top_k = shape_.top_k,
-      .partial_logits = scratch_.partial_logits,
-      .routes = outputs.routes,
-      .route_stride = outputs.route_stride,
-      .shared_input = block.shared ? DenseInput(block.shared.gate_up.weights) : RowBuffer{},
-      .expert_rows = ExpertRowsFor(block, block.gate_up, rows_.count),
-      .records = OwnRecords(),
-      .rank = shape_.exchange.rank};
+  RouteArguments arguments = {.table = rows_.table,
+                              .residual = residual_,
+                              .settled = aside ? nullptr : settled,
+                              .norm = block.norm.data,
+                              .router = block.router,
+                              .top_k = shape_.top_k,
+                              .partial_logits = scratch_.partial_logits,
+                              .routes = outputs.routes,
+                              .route_stride = outputs.route_stride,
+                              .shared_input = block.shared && !aside
+                                                  ? DenseInput(block.shared.gate_up.weights)
+                                                  : RowBuffer{},
+                              .expert_rows = ExpertRowsFor(block, block.gate_up, rows_.count),
+                              .records = OwnRecords(),
+                              .rank = shape_.exchange.rank};
   if (exchange_ != nullptr) arguments.expert_rows.counts = nullptr;
-  ScoreExperts(arguments, rows_.count, context_.stream);
-  ChooseExperts(arguments, rows_.count, context_.stream);
+  ScoreExperts(arguments, rows_.count, stream_);
+  ChooseExperts(arguments, rows_.count, stream_);
   if (exchange_ == nullptr && arguments.expert_rows.stride == 0) {
-    PlaceRows(arguments.records, rows_.count, arguments.expert_rows, context_.stream);
+    PlaceRows(arguments.records, rows_.count, arguments.expert_rows, stream_);
   }
+  residual_.values = settled;
   residual_.pending = nullptr;
 }
 
-// A GEMM of the routed experts and its twin of the shared ones need nothing of each other, so the
-// two run side by side. The one that can load weights before its rows are ready goes first.
-void Launcher::RunOwnExperts(const MoeBlock& block) {
-  const Mlp& shared = block.shared;
-  const int rows = rows_.count;
-  if (shared) MultiplyDense(shared.gate_up, scratch_.dense_output);
-  MultiplyExperts(block, block.gate_up, rows, rows,
-                  shared ? Needs::kNothing : Needs::kRowsAndCounts);
-  QuantizeHidden(
-      {.table = rows_.table,
-       .dense = shared ? HiddenRows{scratch_.dense_output, DenseInput(shared.down.weights)}
-                       : HiddenRows{},
-       .experts = {scratch_.expert_output, ExpertRowsFor(block, block.down, rows).input},
-       .places = scratch_.places,
-       .top_k = shape_.top_k,
-       .early = 1 != 0},
-      rows, context_.stream);
-  const bool first = shared && 0 != 0;
-  if (first) MultiplyDense(shared.down, scratch_.pending);
-  MultiplyExperts(block, block.down, rows, rows, first ? Needs::kNothing : Needs::kRows);
-  if (shared && !first) MultiplyDense(shared.down, scratch_.pending, Needs::kNothing);
+void Launcher::RunHeldExperts(const MoeBlock& block, int records, int tokens) {
+  const ExpertRows hidden = ExpertRowsFor(block, block.down, records);
+  MultiplyExperts(block, block.gate_up, records, tokens,
+                  hidden.stride > 0 ? Needs::kRowsAndCounts : Needs::kRows);
+  QuantizeHidden({rows_.table, scratch_.expert_output, hidden.input, hidden.places, shape_.top_k},
+                 records, stream_);
+  MultiplyExperts(block, block.down, records, tokens, Needs::kRows);
 }
 
 void Launcher::RunExchange(const MoeBlock& block) {
-  if (block.shared) RunMlp(block.shared);
   const Exchange::Layer layer = {.index = LayerOf(block),
                                  .counts = rows_.table.counts,
                                  .own = OwnRecords(),
@@ -119,29 +135,23 @@ void Launcher::RunExchange(const MoeBlock& block) {
                                  .matrices = block.gate_up.shape.count};
   for (int round = 0; round < exchange_->Rounds(layer); ++round) {
     const int records = exchange_->Arrivals(layer, round);
-    const int tokens = exchange_->Tokens(layer, round);
     const ExpertRows rows = ExpertRowsFor(block, block.gate_up, records);
     exchange_->Dispatch(layer, round, rows);
-    MultiplyExperts(block, block.gate_up, records, tokens, Needs::kRows);
-    QuantizeHidden(
-        {.table = rows_.table,
-         .experts = {scratch_.expert_output, ExpertRowsFor(block, block.down, records).input},
-         .places = scratch_.places,
-         .top_k = shape_.top_k},
-        records, context_.stream);
-    MultiplyExperts(block, block.down, records, tokens, Needs::kRows);
+    RunHeldExperts(block, records, exchange_->Tokens(layer, round));
     exchange_->Combine(layer, round, rows, scratch_.expert_output);
   }
 }
 
 void Launcher::RunExperts(const MoeBlock& block) {
+  if (block.shared && !SharesAside(block)) RunMlp(block.shared, scratch_.shared_output);
   if (exchange_ != nullptr) return RunExchange(block);
-  RunOwnExperts(block);
+  RunHeldExperts(block, rows_.count, rows_.count);
 }
 
 void Launcher::Combine(const MoeBlock& block) {
+  if (SharesAside(block)) Order(context_.side_stream, context_.stream);
   residual_.scale = shape_.residual_scale;
-  residual_.pending = block.shared ? scratch_.pending : nullptr;
+  residual_.pending = block.shared ? scratch_.shared_output : nullptr;
   residual_.pending_experts =
       exchange_ != nullptr ? ExpertOutputs{.values = exchange_->sums(), .top_k = 1, .experts = 1}
                            : OutputsOf(block);

@@ -24,6 +24,7 @@ int PackedExpertRows(const DecoderShape& shape, int records) {
 Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, ArenaLayout& arena) {
   const Heads heads = HeadsOf(shape);
   const int rows = limits.rows;
+  const size_t hidden_values = Product(rows, PaddedWidth(shape.hidden));
   const int records = shape.exchange.ranks > 1 ? MostArrivals(shape.exchange) : rows;
   const int expert_rows = PackedExpertRows(shape, records);
   const int proposals = shape.draft_layers * limits.ranges;
@@ -38,8 +39,9 @@ Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, Arena
       .turns = {arena.Take<float>(pairs), pairs, shape.rope.magnitude,
                 arena.Take<float2>(Product(rows, pairs))},
 
-      .residual = arena.Take<float>(Product(rows, PaddedWidth(shape.hidden))),
-      .pending = arena.Take<Bf16>(Product(rows, PaddedWidth(shape.hidden))),
+      .residuals = {arena.Take<float>(hidden_values), arena.Take<float>(hidden_values)},
+      .pending = arena.Take<Bf16>(hidden_values),
+      .shared_output = arena.Take<Bf16>(hidden_values),
       .dense_input = TakeRowSpace(
           arena, std::max(rows, limits.draws),
           std::max({(1 + shape.draft_layers) * shape.hidden, heads.width(), shape.dense_width}),

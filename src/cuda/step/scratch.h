@@ -26,8 +26,9 @@ struct Scratch {
   unsigned* tickets;
   Turns turns;
 
-  float* residual;
+  std::array<float*, 2> residuals;
   Bf16* pending;
+  Bf16* shared_output;
   RowSpace dense_input;
   Bf16* dense_output;  // Of the QKV projection, or of SwiGLU.
   float* logits;
