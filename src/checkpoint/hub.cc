@@ -27,9 +27,10 @@ namespace fs = std::filesystem;
 constexpr const char* kConfig = "config.json";
 constexpr const char* kIndex = "model.safetensors.index.json";
 // The config comes last, so a snapshot that has it has the others.
-constexpr std::array kSmallFiles = {"generation_config.json", "tokenizer.json",
-                                    "tokenizer_config.json",  "special_tokens_map.json",
-                                    "chat_template.jinja",    kConfig};
+constexpr std::array kSmallFiles = {"generation_config.json",   "tokenizer.json",
+                                    "tokenizer_config.json",    "special_tokens_map.json",
+                                    "preprocessor_config.json", "processor_config.json",
+                                    "chat_template.jinja",      kConfig};
 
 constexpr size_t kMaxListingBytes = 64 << 20;
 constexpr int kMaxFruitlessAttempts = 3;

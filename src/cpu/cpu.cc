@@ -42,6 +42,7 @@ class CpuDevice final : public Device {
 
   void CheckSupport(const DecoderShape& shape) const override {
     CheckAtMost("head_dim", shape.head_dim, kMaxHeadDim);
+    if (shape.vision) CheckAtMost("vision head size", shape.vision.head_dim(), kMaxHeadDim);
     CheckAtMost("number of experts", shape.experts, kMaxExperts);
     CheckAtMost("number of experts for each token", shape.top_k, kMaxTopK);
   }

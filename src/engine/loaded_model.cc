@@ -24,6 +24,7 @@ LoadedModel::LoadedModel(std::unique_ptr<Device> device, const ModelConfig& conf
                                     [this](int, const std::string&) { executor_->Disconnect(); });
   }
   executor_->Bind(*cache_, [this](Operations& operations) { decoder_.Forward(operations); });
+  decoder_.BindTower(*executor_);
 }
 
 void LoadedModel::Release(const control::Memory& memory) {
@@ -39,6 +40,7 @@ void LoadedModel::Restore(const control::Memory& memory) {
   if (memory.cache) {
     cache_->Restore();
     executor_->Restore();
+    ForgetImages();
   }
 }
 

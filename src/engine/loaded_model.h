@@ -24,6 +24,9 @@ class LoadedModel {
   void Release(const control::Memory& memory);
   void Restore(const control::Memory& memory);
 
+  // Drops the features that the executor keeps of the last image.
+  void ForgetImages() { decoder_.BindTower(*executor_); }
+
   Device& device() const { return *device_; }
   const Decoder& decoder() const { return decoder_; }
 

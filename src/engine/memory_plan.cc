@@ -7,6 +7,7 @@
 
 #include "base/arithmetic.h"
 #include "base/errors.h"
+#include "image/resize.h"
 #include "scheduler/request.h"
 
 namespace waybill {
@@ -54,14 +55,17 @@ StepLimits ChooseLimits(const EngineOptions& options, const ModelNeeds& model, b
   const int draws_each = 1 + options.speculation.drafts;
   const int draws = std::min(std::max(sequences * draws_each, defaults.draws), rows);
   const int vocabulary = model.shape.vocabulary;
+  const int context = options.max_model_len.value_or(model.context);
+  const VisionShape& vision = model.shape.vision;
   return {.rows = rows,
           .ranges = std::min(sequences, rows),
-          .context = options.max_model_len.value_or(model.context),
+          .context = context,
           .draws = draws,
           .edits = std::max(vocabulary, draws * std::min(vocabulary, kEditsPerDraw)),
           .probes = std::max(kMaxProbes, draws * kScoresPerDraw),
           .tops = std::max(options.max_logprobs, draws * kScoresPerDraw),
-          .drafts = options.speculation.model_drafts};
+          .drafts = options.speculation.model_drafts,
+          .image_cells = vision ? std::min(MostCells(vision.pixels), context) : 0};
 }
 
 size_t UsableBytes(const EngineOptions& options, const MemoryInfo& memory, bool on_gpu) {

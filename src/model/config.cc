@@ -11,6 +11,7 @@
 #include "checkpoint/config_file.h"
 #include "model/family.h"
 #include "model/rope_config.h"
+#include "model/vision_config.h"
 #include "quant/combine_tree.h"
 
 namespace waybill {
@@ -44,16 +45,30 @@ float Read(const ConfigFile& file, const Setting<double>& setting, double least 
   return file.Number(KeyOf(file, setting), least, most).value_or(setting.fallback);
 }
 
+void RefuseErnie5(const ConfigFile& file, std::string_view key, const std::string& name) {
+  if (name.starts_with("Ernie5_5") || name.starts_with("ernie5_5")) {
+    file.Refuse(key, fmt::format("{:.80?} is ERNIE 5.5, another architecture, with latent experts, "
+                                 "windowed attention and four residual streams, which waybill does "
+                                 "not have; use ERNIE 4.5",
+                                 name));
+  }
+  if (name.starts_with("Ernie5") || name.starts_with("ernie5")) {
+    file.Refuse(key, fmt::format("{:.80?} is ERNIE 5.0, whose weights, config and code are "
+                                 "unpublished, so waybill cannot serve it; use ERNIE 4.5",
+                                 name));
+  }
+}
+
 const Family& ReadFamily(const ConfigFile& file) {
-  if (file.Has("vision_config")) {
-    file.Refuse("vision_config", "waybill serves no vision-language models; use a text model");
+  const std::string type = file.String("model_type").value_or("");
+  RefuseErnie5(file, "model_type", type);
+  for (const std::string& name : file.Strings("architectures"))
+    RefuseErnie5(file, "architectures", name);
+  const Family* found = FindFamily(type);
+  if (file.Has("vision_config") && (found == nullptr || !found->has_vision())) {
+    file.Refuse("vision_config", "of vision-language models, waybill serves only ERNIE 4.5 VL");
   }
-  for (const std::string& architecture : file.Strings("architectures")) {
-    if (!architecture.starts_with("Ernie5")) continue;
-    file.Refuse("architectures",
-                fmt::format("waybill does not serve {:.80?}; use ERNIE-4.5", architecture));
-  }
-  if (const Family* family = FindFamily(file.String("model_type").value_or(""))) return *family;
+  if (found != nullptr) return *found;
   std::vector<std::string_view> served;
   for (const Family& family : Families()) served.push_back(family.model_type);
   file.Refuse("model_type", fmt::format("waybill serves {}", fmt::join(served, ", ")));
@@ -125,6 +140,11 @@ std::vector<bool> ReadMoeLayers(const ConfigFile& file, const MoeSettings& moe, 
   for (int layer = first; layer < layers && (last < 0 || layer <= last); ++layer) {
     is_moe[layer] = (layer + 1) % interval == 0 && std::ranges::count(dense, layer) == 0;
   }
+  const std::vector<std::string> types = file.Strings(moe.layer_types_key);
+  if (types.empty()) return is_moe;
+  if (std::ssize(types) != layers)
+    file.Refuse(moe.layer_types_key, "it needs an entry for each layer");
+  for (int layer = 0; layer < layers; ++layer) is_moe[layer] = types[layer] == "sparse";
   return is_moe;
 }
 
@@ -224,8 +244,10 @@ ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantiza
     throw FileError(fmt::format("{} has no config.json; give the folder of a Hugging Face model",
                                 folder.string()));
   }
-  const ConfigFile file(folder / "config.json");
-  const Family& family = ReadFamily(file);
+  const ConfigFile whole(folder / "config.json");
+  const Family& family = ReadFamily(whole);
+  RefuseOtherFeatures(whole, family);
+  const ConfigFile file = family.has_vision() ? whole.Object("text_config").value_or(whole) : whole;
   RefuseOtherFeatures(file, family);
 
   ModelConfig config = {
@@ -242,7 +264,12 @@ ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantiza
   config.shape.rope = std::move(rope.rope);
   config.context_length = rope.context_length;
   if (with_draft) AddDraft(family, config);
-  ReadFeedForward(file, family, config);
+  if (family.has_vision()) {
+    ReadFeedForward(file, WithTextExperts(file, family, config.shape.layers), config);
+    AddVision(folder, whole, file, config);
+  } else {
+    ReadFeedForward(file, family, config);
+  }
 
   std::optional<ConfigFile> generation;
   if (const fs::path path = folder / "generation_config.json"; !IsAbsent(path)) {

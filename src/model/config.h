@@ -47,6 +47,7 @@ struct ModelConfig {
   bool out_bias = false;
   bool mlp_bias = false;
   DraftConfig draft;
+  int tower_depth = 0;
 };
 
 // Reads config.json and, if the folder has one, generation_config.json. Throws FileError.

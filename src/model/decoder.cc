@@ -56,6 +56,11 @@ void Decoder::Randomize() {
   }
 }
 
+void Decoder::BindTower(Executor& executor) const {
+  if (!weights_.tower) return;
+  executor.BindTower([this](TowerOperations& tower) { RunTower(*weights_.tower, tower); });
+}
+
 void Decoder::Forward(Operations& operations) const {
   operations.Embed(weights_.embedding);
   for (const LayerWeights& layer : weights_.layers) RunLayer(layer, operations);

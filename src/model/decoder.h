@@ -31,6 +31,8 @@ class Decoder {
 
   // The Pass of every step. With a draft layer, each step must name its rows' successors.
   void Forward(Operations& operations) const;
+  // Gives the executor the vision tower, if there is one. See Executor::BindTower().
+  void BindTower(Executor& executor) const;
 
   // For updates, and for releasing memory.
   Arena& arena() const { return *arena_; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "image/patches.h"
 #include "model/family.h"
 
 namespace waybill {
@@ -31,6 +32,7 @@ class Planner {
     weights.head = {TakeVector(shape_.hidden),
                     config_.tied_head ? weights.embedding : TakeMatrix(table)};
     if (shape_.draft_layers > 0) weights.draft = TakeDraft(weights);
+    if (shape_.vision) weights.tower = TakeTower();
     return weights;
   }
 
@@ -69,7 +71,9 @@ class Planner {
   Router TakeRouter() {
     const TensorName& bias = family_.moe_tensors.router_bias;
     Router router = config_.router;
-    router.weights = TakeMatrix({MatrixRole::kRouter, 1, {shape_.experts}, shape_.hidden});
+    const int text = shape_.group_experts();
+    router.weights =
+        TakeMatrix({MatrixRole::kRouter, 1, {text, shape_.experts - text}, shape_.hidden});
     router.bias = TakeVectorIf(!bias.published.empty(), shape_.experts);
     return router;
   }
@@ -83,13 +87,49 @@ class Planner {
 
   MoeBlock TakeMoe(int moe_layer) {
     const int width = shape_.expert_width;
-    const int held = std::ranges::max(ExpertIndices(shape_, moe_layer)) + 1;
-    return {.moe_layer = moe_layer,
-            .norm = TakeVector(shape_.hidden),
-            .router = TakeRouter(),
-            .gate_up = TakeExperts(MatrixRole::kGated, held, {width, width}, shape_.hidden),
-            .down = TakeExperts(MatrixRole::kLinear, held, {shape_.hidden}, width),
-            .shared = config_.shared_width > 0 ? TakeMlp(config_.shared_width) : Mlp{}};
+    const int held = HeldExperts(moe_layer, 0);
+    MoeBlock block = {
+        .moe_layer = moe_layer,
+        .norm = TakeVector(shape_.hidden),
+        .router = TakeRouter(),
+        .gate_up = TakeExperts(MatrixRole::kGated, held, {width, width}, shape_.hidden),
+        .down = TakeExperts(MatrixRole::kLinear, held, {shape_.hidden}, width),
+        .shared = config_.shared_width > 0 ? TakeMlp(config_.shared_width) : Mlp{}};
+    if (const int image_width = shape_.image_expert_width; image_width > 0) {
+      const int count = HeldExperts(moe_layer, 1);
+      block.image_gate_up =
+          TakeExperts(MatrixRole::kGated, count, {image_width, image_width}, shape_.hidden);
+      block.image_down = TakeExperts(MatrixRole::kLinear, count, {shape_.hidden}, image_width);
+    }
+    return block;
+  }
+
+  int HeldExperts(int moe_layer, int group) const {
+    const std::vector<int> indices = ExpertIndices(shape_, moe_layer);
+    const size_t experts = shape_.group_experts();
+    return std::ranges::max(std::span(indices).subspan(group * experts, experts)) + 1;
+  }
+
+  TowerWeights TakeTower() {
+    const auto linear = [&](int outputs, int inputs, bool bias = true) {
+      return Linear{TakeMatrix({.part_outputs = {outputs}, .inputs = inputs}),
+                    TakeVectorIf(bias, outputs)};
+    };
+    const auto norm = [&](int size) { return LayerNorm{TakeVector(size), TakeVector(size)}; };
+    const int width = shape_.vision.width;
+    const int mlp = shape_.vision.mlp_width;
+    const int cell = shape_.vision.cell_width();
+    TowerWeights tower = {.patch_embedding = linear(width, kPatchValues, /*bias=*/false),
+                          .final_norm = norm(width),
+                          .spatial = {linear(cell, cell), linear(cell, cell), norm(cell)},
+                          .temporal = {linear(cell, 2 * cell), linear(cell, cell), norm(cell)},
+                          .projection = linear(shape_.hidden, cell),
+                          .feature_norm = TakeVector(shape_.hidden)};
+    for (int block = 0; block < config_.tower_depth; ++block) {
+      tower.blocks.push_back({norm(width), linear(3 * width, width), linear(width, width),
+                              norm(width), linear(mlp, width), linear(width, mlp)});
+    }
+    return tower;
   }
 
   HeadBlock TakeDraftHead(HeadBlock head) {
@@ -131,13 +171,18 @@ std::vector<int> ExpertIndices(const DecoderShape& shape, int moe_layer) {
   std::vector<int> indices(shape.experts);
   std::iota(indices.begin(), indices.end(), 0);
   const ExchangeShape& exchange = shape.exchange;
-  if (exchange.ranks == 1) return indices;
-  // A rank's own rows go to every expert that it holds.
-  const int layer = moe_layer == kUnrecorded ? shape.moe_layers : moe_layer;
-  const size_t first = Product(layer * exchange.ranks + exchange.rank, shape.experts);
-  for (int& index : indices) {
-    const ExpertHome& home = exchange.homes[first + index];
-    index = home.rank == exchange.rank ? home.slot : kNotHeld;
+  if (exchange.ranks > 1) {
+    // A rank's own rows go to every expert that it holds.
+    const int layer = moe_layer == kUnrecorded ? shape.moe_layers : moe_layer;
+    const size_t first = Product(layer * exchange.ranks + exchange.rank, shape.experts);
+    for (int& index : indices) {
+      const ExpertHome& home = exchange.homes[first + index];
+      index = home.rank == exchange.rank ? home.slot : kNotHeld;
+    }
+  }
+  const int text_slots = std::ranges::max(std::span(indices).first(shape.group_experts())) + 1;
+  for (int& index : std::span(indices).subspan(shape.group_experts())) {
+    if (index != kNotHeld) index -= text_slots;
   }
   return indices;
 }

@@ -7,6 +7,7 @@
 #include "device/arena_layout.h"
 #include "device/device.h"
 #include "model/config.h"
+#include "model/tower.h"
 
 namespace waybill {
 
@@ -30,11 +31,13 @@ struct DecoderWeights {
   std::vector<LayerWeights> layers;
   HeadBlock head;
   std::optional<DraftWeights> draft;
+  std::optional<TowerWeights> tower;
 };
 
 constexpr int kNotHeld = -1;
 
-// For each of a layer's experts, the index of its matrices on this rank, or kNotHeld.
+// For each of a layer's experts, the index of its matrices on this rank, or kNotHeld. Each group
+// counts from 0.
 std::vector<int> ExpertIndices(const DecoderShape& shape, int moe_layer);
 
 // Takes room for every weight from `layout`. A tied head takes none.

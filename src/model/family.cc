@@ -40,6 +40,27 @@ constexpr Family kErnie45Moe = {
                          .layer = "block.0."},
 };
 
+// Baidu's config.json and that of `transformers` have different types.
+constexpr Family Ernie45Vl(std::string_view model_type) {
+  Family family = kErnie45Moe;
+  family.model_type = model_type;
+  family.moe.layer_types_key = "mlp_layer_types";
+  family.draft = std::optional<DraftFamily>();
+  family.moe_tensors = {.router = {"mlp.gate.weight", "mlp.text_moe.gate.weight"},
+                        .router_bias = {"mlp.moe_statics.e_score_correction_bias",
+                                        "mlp.text_moe.gate.moe_statics.e_score_correction_bias"},
+                        .fused_gate_up = {"mlp.text_moe.experts.gate_up_proj"},
+                        .fused_down = {"mlp.text_moe.experts.down_proj"},
+                        .transposed_router = true};
+  family.image_moe_tensors = std::optional(MoeTensors{
+      .router = {"mlp.gate.weight_1", "mlp.vision_moe.gate.weight"},
+      .router_bias = {.in_memory = "mlp.vision_moe.gate.moe_statics.e_score_correction_bias"},
+      .fused_gate_up = {"mlp.vision_moe.experts.gate_up_proj"},
+      .fused_down = {"mlp.vision_moe.experts.down_proj"},
+      .transposed_router = true});
+  return family;
+}
+
 constexpr Family kGlm4Moe = {
     .model_type = "glm4_moe",
     .defaults = {.vocabulary = 151'552,
@@ -146,7 +167,14 @@ constexpr Family kQwen3 = {
     .out_bias = kAttentionBias,
 };
 
-constexpr std::array kFamilies = {kErnie45Moe, kGlm4Moe, kQwen3Moe, kGraniteMoe, kLlama, kQwen3};
+constexpr std::array kFamilies = {kErnie45Moe,
+                                  Ernie45Vl("ernie4_5_moe_vl"),
+                                  Ernie45Vl("ernie4_5_vl_moe"),
+                                  kGlm4Moe,
+                                  kQwen3Moe,
+                                  kGraniteMoe,
+                                  kLlama,
+                                  kQwen3};
 
 }  // namespace
 

@@ -49,6 +49,7 @@ struct MoeSettings {
   Setting<int> last_layer = {-1};
   Setting<int> interval = {1};
   std::string_view dense_layers_key;
+  std::string_view layer_types_key;  // A list of "dense" and "sparse", which overrides all that.
 
   Gate gate = Gate::kSoftmax;
   Setting<int> runs = {1};
@@ -71,6 +72,7 @@ struct MoeTensors {
   std::string_view each_expert = "mlp.experts.";
   TensorName fused_gate_up = {"mlp.experts.gate_up_proj"};
   TensorName fused_down = {"mlp.experts.down_proj"};
+  bool transposed_router = false;  // As published, it is [hidden, experts].
 };
 
 // The multi-token-prediction layer. Its tensors' names all start with `prefix`.
@@ -104,6 +106,11 @@ struct Family {
   MoeSettings moe;
   MoeTensors moe_tensors;
   std::optional<DraftFamily> draft;
+
+  // ERNIE 4.5 VL's tower, and a second group of experts with these names.
+  std::optional<MoeTensors> image_moe_tensors;
+
+  bool has_vision() const { return image_moe_tensors.has_value(); }
 };
 
 std::span<const Family> Families();

@@ -15,32 +15,13 @@ constexpr double kTurn = 2 * std::numbers::pi;
 constexpr double kLeastFactor = 1e-6;
 constexpr double kMostFactor = 1e6;
 
-// The innermost object that sets `key`.
-ConfigFile HolderOf(const ConfigFile& file, std::string_view key) {
-  for (const char* name : {"rope_scaling", "rope_parameters"}) {
-    const std::optional<ConfigFile> inner = file.Object(name);
-    if (inner && inner->Has(key)) return *inner;
-  }
-  return file;
-}
-
 int ReadRotaryWidth(const ConfigFile& file, const Setting<double>& fraction, int head_dim) {
-  const ConfigFile holder = HolderOf(file, fraction.key);
+  const ConfigFile holder = RopeHolderOf(file, fraction.key);
   const int width = head_dim * holder.Number(fraction.key, 0, 1).value_or(fraction.fallback);
   if (width > 0 && width % 2 == 0) return width;
   holder.Refuse(fraction.key.empty() ? "head_dim" : fraction.key,
                 fmt::format("RoPE would turn {} of a head's {} elements, but needs whole pairs",
                             width, head_dim));
-}
-
-// Rounded to fp32 where `transformers` rounds, since a long context magnifies the last bit.
-std::vector<float> Frequencies(double theta, int width) {
-  std::vector<float> frequencies;
-  for (int i = 0; i < width; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(width);
-    frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
-  }
-  return frequencies;
 }
 
 // Slows a frequency by `factor` where `share` is 1 or more, and not at all where it is 0 or less.
@@ -108,14 +89,32 @@ void ApplyLlama3(const ConfigFile& scaling, double original, Rope& rope) {
 
 }  // namespace
 
+ConfigFile RopeHolderOf(const ConfigFile& file, std::string_view key) {
+  for (const char* name : {"rope_scaling", "rope_parameters"}) {
+    const std::optional<ConfigFile> inner = file.Object(name);
+    if (inner && inner->Has(key)) return *inner;
+  }
+  return file;
+}
+
+// Rounded to fp32 where `transformers` rounds, since a long context magnifies the last bit.
+std::vector<float> RopeFrequencies(double theta, int width) {
+  std::vector<float> frequencies;
+  for (int i = 0; i < width; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(width);
+    frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
+  }
+  return frequencies;
+}
+
 RopeConfig ReadRopeConfig(const ConfigFile& file, const Family& family, int head_dim) {
-  const double theta = HolderOf(file, "rope_theta")
+  const double theta = RopeHolderOf(file, "rope_theta")
                            .Number("rope_theta", 2, 1e15)
                            .value_or(family.defaults.rope_theta);
   const int length = file.Int("max_position_embeddings", 2, std::numeric_limits<int>::max())
                          .value_or(family.defaults.context_length);
   RopeConfig config = {
-      .rope = {Frequencies(theta, ReadRotaryWidth(file, family.rotary_fraction, head_dim)),
+      .rope = {RopeFrequencies(theta, ReadRotaryWidth(file, family.rotary_fraction, head_dim)),
                family.interleaved_rope},
       .context_length = std::min(length, kMaxContextLength)};
 

@@ -14,6 +14,12 @@ struct RopeConfig {
   int context_length = 0;  // max_position_embeddings, or more where YaRN extends it.
 };
 
+// The innermost object that sets `key`.
+ConfigFile RopeHolderOf(const ConfigFile& file, std::string_view key);
+
+// One for each pair of `width` elements.
+std::vector<float> RopeFrequencies(double theta, int width);
+
 // Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Throws FileError.
 RopeConfig ReadRopeConfig(const ConfigFile& file, const Family& family, int head_dim);
 

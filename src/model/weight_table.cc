@@ -34,6 +34,18 @@ std::span<const int64_t> WithoutLeadingOnes(std::span<const int64_t> shape) {
   return shape;
 }
 
+// What `state_dict()` has for a part of ERNIE 4.5 VL's published names, and last what the hub has.
+constexpr std::pair<std::string_view, std::string_view> kVisionSpellings[] = {
+    {"model.embed_tokens.", "model.language_model.embed_tokens."},
+    {"model.layers.", "model.language_model.layers."},
+    {"model.norm.", "model.language_model.norm."},
+    {"_linear.0.", "_linear.fc1."},
+    {"_linear.2.", "_linear.fc2."},
+    {"_linear.3.", "_linear.ln."},
+    {"model.vision_model.", "model.vision_tower."},
+    {"model.vision_model.", "vision_model."},
+};
+
 using PartNames = std::initializer_list<std::string_view>;
 
 class TableMaker {
@@ -54,6 +66,7 @@ class TableMaker {
       prefix_ = LayerPrefix(layer.attention.layer);
       Add(layer);
     }
+    if (weights.tower) Add(*weights.tower);
     table_.target_slots = table_.slots.size();
     if (family_.draft) {
       prefix_ = family_.draft->prefix;
@@ -102,14 +115,86 @@ class TableMaker {
 
   void Add(const MoeBlock& block) {
     AddVector({"post_attention_layernorm.weight"}, block.norm, kDummyNorm);
-    const Router& router = block.router;
-    AddMatrix(moe_names_.router, {router.weights}, DummyMatrix(router.weights, kReadGain));
-    AddVector(moe_names_.router_bias, router.bias, {});
+    AddRouter(block.router);
     const std::vector<int> indices = ExpertIndices(config_.shape, block.moe_layer);
-    AddExperts(moe_names_.fused_gate_up, {"gate_proj", "up_proj"}, block.gate_up, indices,
-               kReadGain);
-    AddExperts(moe_names_.fused_down, {"down_proj"}, block.down, indices, kWriteGain);
+    for (int group = 0; group < config_.shape.expert_groups(); ++group) {
+      const MoeTensors& names = NamesOf(group);
+      AddExperts(names.fused_gate_up, {"gate_proj", "up_proj"},
+                 group == 0 ? block.gate_up : block.image_gate_up, group, indices, kReadGain);
+      AddExperts(names.fused_down, {"down_proj"}, group == 0 ? block.down : block.image_down, group,
+                 indices, kWriteGain);
+    }
     if (block.shared) AddMlp("mlp.shared_experts.", block.shared);
+  }
+
+  const MoeTensors& NamesOf(int group) const {
+    return group == 0 ? moe_names_ : *family_.image_moe_tensors;
+  }
+
+  // Of a VL model's names, those that fill one slot in its own order are listed first.
+  void AddRouter(const Router& router) {
+    const int groups = config_.shape.expert_groups();
+    const int experts = config_.shape.group_experts();
+    for (int group = 0; group < groups; ++group) {
+      const TensorName& name = NamesOf(group).router;
+      const bool transposed = NamesOf(group).transposed_router;
+      AddMatrix(transposed ? TensorName{name.in_memory, name.published} : name,
+                {router.weights, 0, group}, DummyMatrix(router.weights, kReadGain));
+      table_.tensors.back().transposed = transposed;
+    }
+    if (groups == 1) return AddVector(moe_names_.router_bias, router.bias, {});
+    const size_t first_slot = table_.slots.size();
+    for (int group = 0; group < groups; ++group) {
+      AddName({NamesOf(group).router_bias.in_memory}, {experts},
+              AddSlot({VectorPart{router.bias, group * experts, experts}}));
+    }
+    AddName({moe_names_.router_bias.published}, {groups, experts}, first_slot);
+  }
+
+  void Add(const TowerWeights& tower) {
+    prefix_ = "model.vision_model.";
+    AddTowerLinear("patch_embed.proj", tower.patch_embedding);
+    AddLayerNorm("ln", tower.final_norm);
+    for (size_t index = 0; index < tower.blocks.size(); ++index) {
+      const TowerBlock& block = tower.blocks[index];
+      prefix_ = fmt::format("model.vision_model.blocks.{}.", index);
+      AddLayerNorm("norm1", block.attention_norm);
+      AddTowerLinear("attn.qkv", block.qkv);
+      AddTowerLinear("attn.proj", block.out, kWriteGain);
+      AddLayerNorm("norm2", block.mlp_norm);
+      AddTowerLinear("mlp.fc1", block.up);
+      AddTowerLinear("mlp.fc2", block.down, kWriteGain);
+    }
+    prefix_ = "model.resampler_model.";
+    for (const auto& [name, merger] : {std::pair("spatial_linear", &tower.spatial),
+                                       std::pair("temporal_linear", &tower.temporal)}) {
+      AddTowerLinear(fmt::format("{}.0", name), merger->first);
+      AddTowerLinear(fmt::format("{}.2", name), merger->second);
+      AddLayerNorm(fmt::format("{}.3", name), merger->norm);
+    }
+    AddTowerLinear("mlp", tower.projection);
+    AddVector({"after_norm.weight"}, tower.feature_norm, kDummyNorm);
+    for (const auto& [published, other] : kVisionSpellings) AddSpelling(published, other);
+  }
+
+  void AddTowerLinear(std::string_view name, const Linear& linear, float gain = kReadGain) {
+    AddLinear("", {name}, linear, gain);
+  }
+
+  void AddLayerNorm(std::string_view name, const LayerNorm& norm) {
+    AddVector({fmt::format("{}.weight", name)}, norm.weights, kDummyNorm);
+    AddVector({fmt::format("{}.bias", name)}, norm.bias, kDummyBias);
+  }
+
+  // Every name so far that holds `published` also goes by one with `other` in its place.
+  void AddSpelling(std::string_view published, std::string_view other) {
+    for (size_t index = 0, end = table_.tensors.size(); index < end; ++index) {
+      const size_t at = table_.tensors[index].name.find(published);
+      if (at == std::string::npos) continue;
+      TensorEntry entry = table_.tensors[index];
+      entry.name.replace(at, published.size(), other);
+      table_.tensors.push_back(std::move(entry));
+    }
   }
 
   void AddMlp(std::string_view module, const Mlp& mlp) {
@@ -131,12 +216,12 @@ class TableMaker {
     }
   }
 
-  void AddExperts(const TensorName& fused, PartNames parts, const Matrix& matrix,
+  void AddExperts(const TensorName& fused, PartNames parts, const Matrix& matrix, int group,
                   const std::vector<int>& indices, float gain) {
-    const int experts = config_.shape.experts;
+    const int experts = config_.shape.group_experts();
     const size_t first_slot = table_.slots.size();
     const std::string_view module = moe_names_.each_expert;
-    for (int expert = 0; expert < experts; ++expert) {
+    for (int expert = group * experts; expert < (group + 1) * experts; ++expert) {
       int part = 0;
       for (const std::string_view name : parts) {
         AddMatrix({module.empty() ? "" : fmt::format("{}{}.{}.weight", module, expert, name)},

@@ -46,6 +46,7 @@ struct TensorEntry {
   std::vector<int64_t> shape;
   size_t first_slot = 0;
   size_t slots = 1;
+  bool transposed = false;  // A matrix that every layout stores as [input][output].
 
   // Whether values of that shape fit it.
   bool Takes(std::span<const int64_t> given) const;

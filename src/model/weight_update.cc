@@ -129,6 +129,10 @@ void WeightUpdate::Put(const TensorBatch& batch) {
     const OpenBuffer& buffer = BufferOf(tensor, buffers);
     if (buffer.file) {
       stored[tensor.name] = {tensor.dtype, tensor.shape, buffer.file, tensor.offset};
+    } else if (entry->transposed) {
+      throw RequestError("tensors", tensor.name +
+                                        " is transposed, which CUDA IPC cannot carry; send "
+                                        "it as state_dict() in transformers has it");
     } else {
       on_device.push_back({entry, {tensor.dtype, buffer.shared->data() + tensor.offset}});
     }

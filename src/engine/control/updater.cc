@@ -130,6 +130,7 @@ Committed Updater::Commit() {
     throw;
   }
   update_->Commit();
+  model_.ForgetImages();
   std::vector<bool> not_sent = update_->filled();
   not_sent.flip();
   update_.reset();
