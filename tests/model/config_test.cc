@@ -171,8 +171,15 @@ TEST(RopeConfigTest, Llama3MatchesTransformers) {
 TEST(ConfigTest, RefusesByName) {
   const std::vector<std::array<const char*, 3>> cases = {
       {"glm4_moe_lite", "", R"(model_type is "glm4_moe_lite"; waybill serves ernie4_5_moe)"},
-      {"ernie4_5_moe", R"("architectures": ["Ernie5ForCausalLM"])", "Ernie5ForCausalLM"},
-      {"ernie4_5_moe_vl", R"("vision_config": {"depth": 32})", "vision-language"},
+      {"ernie4_5_moe", R"("architectures": ["Ernie5ForCausalLM"])", "unpublished"},
+      {"ernie5_5_moe", "", "ERNIE 5.5, another architecture"},
+      {"qwen3_vl_moe", R"("vision_config": {"depth": 32})", "only ERNIE 4.5 VL"},
+      {"ernie4_5_moe_vl", "", "vision_config is not set"},
+      {"ernie4_5_moe_vl", R"("moe_num_experts": [64, 32])", "the same for text and for images"},
+      {"ernie4_5_moe_vl", R"("moe_layer_end_index": [27, 20])", "moe_layer_end_index is a list"},
+      {"ernie4_5_vl_moe", R"("vision_config": {"spatial_merge_size": 1})", "serves only 2"},
+      {"ernie4_5_vl_moe", R"("vision_config": {"num_heads": 128})", "a multiple of 4"},
+      {"ernie4_5_vl_moe", R"("vision_config": {"depth": 1}, "freq_allocation": 19)", "a sum of 64"},
       {"ernie4_5_moe", R"("use_bias": true)", "use_bias is true"},
       {"qwen3_moe", R"("quantization_config": {"quant_method": "fp8"})", "--quantization"},
       {"llama", R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
