@@ -22,7 +22,7 @@ from typing import Any
 import httpx
 import numpy as np
 from numpy.typing import NDArray
-from serving import BenchError, serve
+from serving import BenchError, parse_metrics, serve
 
 BENCH = Path(__file__).resolve().parent
 BASELINE_SHAPE = BENCH / "shapes" / "ernie-4.5-21b-a3b"
@@ -67,8 +67,7 @@ async def read_metrics(client: httpx.AsyncClient) -> Sample:
     before = time.perf_counter()
     text = (await client.get("/metrics")).raise_for_status().text
     clock = (before + time.perf_counter()) / 2
-    pairs = (line.rsplit(" ", 1) for line in text.splitlines() if line and line[0] != "#")
-    values = {name.partition("{")[0]: float(value) for name, value in pairs}
+    values = parse_metrics(text)
     return Sample(
         clock=clock,
         steps=values["waybill:steps_total"],

@@ -27,3 +27,9 @@ def serve(program: Path, arguments: list[str]) -> Iterator[str]:
         status = server.stop()
     if status != 0:
         raise BenchError(f"the server ended with status {status}; its log is above")
+
+
+def parse_metrics(text: str) -> dict[str, float]:
+    """The values of /metrics by name, without their labels."""
+    pairs = (line.rsplit(" ", 1) for line in text.splitlines() if line and line[0] != "#")
+    return {name.partition("{")[0]: float(value) for name, value in pairs}
