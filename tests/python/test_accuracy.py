@@ -94,6 +94,7 @@ def test_other_weights_in_the_reference_fail(suite, tmp_path):
     status, report = suite(served, "--reference", other, "--max-tokens=8", "--samples=1")
     assert status == 1
     assert re.findall(r"FAIL +(\w+)", report) == ["transformers", "replay"]
+    assert "not routing" in report and "--max-kl" in report
 
 
 def test_one_changed_id_or_a_missing_row_fails():

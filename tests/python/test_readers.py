@@ -124,6 +124,8 @@ class PrintsWhenUnpickled:
         ("sum/layer_1.pdtensor", lambda data: pickle.dumps(PrintsWhenUnpickled()), "did not write"),
         (".meta/sum.json", lambda data: data[:20], "damaged"),
         (".meta/sum.json", lambda data: data.replace(b'version":1', b'version":2'), "update"),
+        (".meta/sum.json", lambda data: data.replace(b'version":1', b'version":"1"'), "damaged"),
+        (".meta/sum.json", lambda data: data.replace(b'"top_k"', b'"k"'), "top_k is no int"),
         (".meta/sum.json", lambda data: data.replace(b'"rows":', b'"rows":1'), "not distinct"),
     ],
 )

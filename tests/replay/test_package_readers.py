@@ -1,18 +1,15 @@
 """The Python package reads each store as that store's own client does."""
 
 import asyncio
+import subprocess
 
 import numpy as np
 import pytest
 import waybill
-from harness import serve
+from harness import program, serve
+from replay.stores import LocalStore
 from server.calls import COMPLETIONS, complete
 
-READERS = {
-    "LocalStore": lambda store: waybill.LocalStore(store.folder),
-    "RedisStore": lambda store: waybill.RedisStore(store.valkey.url),
-    "RdmaStore": lambda store: waybill.P2PStore(store.client),
-}
 FUSED = {"use_fused_put": True, "routing_dtype": "auto"}
 PADDED = {"pad_to_max_len": True}
 
@@ -23,8 +20,8 @@ PADDED = {"pad_to_max_len": True}
     ids=["local", "redis", "rdma", "rdma-fused"],
     indirect=["store"],
 )
-def test_the_package_gets_the_same_array(store, options):
-    reader = READERS[type(store).__name__](store)
+def test_the_package_gets_the_same_array_saves_it_and_deletes_it(store, options, tmp_path):
+    reader = store.reader
 
     async def read_in_a_running_loop(key):
         return reader.read(key)
@@ -39,3 +36,25 @@ def test_the_package_gets_the_same_array(store, options):
         assert asyncio.run(read_in_a_running_loop("empty")).shape == (0, 3, 3)
         with pytest.raises(waybill.TraceError, match="no trace 'absent'"):
             reader.read("absent")
+
+        copy = LocalStore(tmp_path / "copy")
+        for key in "sum", "empty":
+            reader.save(key, copy.folder)
+        assert np.array_equal(copy.read("sum"), trace)
+        subprocess.run([program(), "trace", "diff", copy.folder, copy.folder], check=True)
+
+        reader.delete("sum")
+        assert store.keys() == {"empty"}
+        reader.delete("empty")
+        assert not (store.client.list() if isinstance(reader, waybill.P2PStore) else store.keys())
+
+
+def test_deleting_spares_what_waybill_did_not_write(local):
+    with serve(*local.flags(), "--threads", 1) as server:
+        complete(server, user="sum")
+    (local.folder / "theirs").mkdir()
+    (local.folder / "sum" / "notes.txt").touch()
+    local.reader.delete("sum")
+    with pytest.raises(waybill.TraceError, match="no trace"):
+        local.reader.delete("theirs")
+    assert {path.name for path in local.folder.rglob("[!.]*")} == {"theirs", "sum", "notes.txt"}

@@ -4,7 +4,9 @@ import glob
 import itertools
 import os
 import resource
+import shutil
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -13,8 +15,10 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from harness import serve
+from harness import Server, program, serve
+from replay.stores import LocalStore
 from server.calls import COMPLETIONS, PROMPT, error_of, metrics, wait_until
+from waybill.server import spawn
 
 REQUEST = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0}
 
@@ -147,6 +151,27 @@ def test_a_write_that_runs_out_of_room_leaves_nothing_and_spoils_nothing(local):
         assert attempt(server, "later").status_code == 200
     assert local.keys() == {"first", "later"}
     assert_whole(local, local.keys(), trace)
+
+
+def test_a_full_disk_fails_requests_until_traces_are_deleted(tmp_path):
+    mount = 'mount -t tmpfs -o size=512k none "$0" && exec "$@"'
+    on_a_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*on_a_small_disk, "true"]).returncode:
+        pytest.skip("this machine lets no user mount a tmpfs")
+    flags = LocalStore(tmp_path).flags(retry_seconds=0, pad_to_max_len=True)
+    command = [*on_a_small_disk, program(), "serve", *flags, "--threads", 1, "--port", 0]
+    with Server(spawn(command, None)) as server, server.http:
+        server.wait_until_healthy()
+        disk = LocalStore(Path(f"/proc/{server.process.pid}/root{tmp_path}"))
+        trace = whole_trace(server, disk)
+        statuses = {key: attempt(server, key).status_code for key in map(str, range(12))}
+        assert set(statuses.values()) == {200, 500}
+        assert "No space left" in error_of(attempt(server, "first"), 500)["message"]
+        assert disk.keys() == stored(statuses) | {"first"}
+        assert not list((disk.folder / ".tmp").iterdir())
+        disk.reader.delete("0")
+        assert attempt(server, "later").status_code == 200
+        assert_whole(disk, disk.keys(), trace)
 
 
 def test_a_killed_sidecar_is_replaced_and_the_next_ends_with_the_server(rdma):

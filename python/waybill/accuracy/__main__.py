@@ -6,6 +6,7 @@ import argparse
 import shutil
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +22,12 @@ PROMPTS = (
     "请用三句话介绍长江。",
     "Tell a short story about a lighthouse keeper.",
     "Compare TCP with UDP for someone who writes games.",
+)
+NOT_ROUTING = (
+    "Both sides ran the same experts, so what is left is not routing, and no trace can remove it. "
+    "If the server quantizes, this is the error of that scheme: 4-bit weights can give 0.1. Check "
+    "the server with a run in bf16; if that passes, raise --max-kl or choose a wider scheme. If "
+    "bf16 fails too, the two sides have different weights, or one of them computes wrongly."
 )
 
 Check = tuple[bool, str]  # Whether it passed, and what it found.
@@ -80,7 +87,7 @@ def _run(options: argparse.Namespace, server_flags: Sequence[str]) -> Iterator[C
         raise SuiteError(f"--save-baseline: {options.save_baseline} exists; name a new folder")
     for name in CHATS if options.baseline else ():
         LocalStore(options.baseline).record(name)
-    lines = options.prompts.read_text("utf-8").splitlines() if options.prompts else PROMPTS
+    lines = options.prompts.read_text("utf-8-sig").splitlines() if options.prompts else PROMPTS
     prompts = [line for line in lines if line.strip()]
     if not prompts:
         raise SuiteError(f"--prompts: {options.prompts} is empty")
@@ -90,19 +97,13 @@ def _run(options: argparse.Namespace, server_flags: Sequence[str]) -> Iterator[C
         with serving(options.program, [options.model, *server_flags], store) as url:
             rollouts = Client(url, store, options.max_tokens).collect(prompts, options.samples)
         if options.save_baseline:
-            _save_chats(store, options.save_baseline)
+            for name in CHATS:
+                LocalStore(store).save(name, options.save_baseline)
     if options.baseline:
         yield from check_baseline(rollouts, LocalStore(options.baseline))
     yield check_batching(rollouts)
     if not options.no_reference:
         yield from _check_reference(rollouts, options)
-
-
-def _save_chats(store: Path, baseline: Path) -> None:
-    (baseline / ".meta").mkdir(parents=True)
-    for name in CHATS:
-        shutil.copytree(store / name, baseline / name)
-        shutil.copy(store / ".meta" / f"{name}.json", baseline / ".meta")
 
 
 def check_baseline(rollouts: Rollouts, baseline: LocalStore) -> Iterator[Check]:
@@ -141,11 +142,14 @@ def _check_reference(rollouts: Rollouts, options: argparse.Namespace) -> Iterato
         f"replay: of {rows} tokens, {free.rerouted_tokens:.1%} take other experts without the "
         f"trace ({free.rerouted_cells:.1%} of decisions), and {forced.rerouted_tokens:.1%} with it",
     )
-    yield (
-        forced.kl <= options.max_kl,
+    close = forced.kl <= options.max_kl
+    finding = (
         f"replay: over {outputs} output tokens, the KL is {free.kl:.2e} without the trace, and "
-        f"{forced.kl:.2e} with it",
+        f"{forced.kl:.2e} with it"
     )
+    if not close and forced.rerouted_cells == 0:
+        finding += "\n" + textwrap.indent(textwrap.fill(NOT_ROUTING, 94), " " * 6)
+    yield close, finding
 
 
 if __name__ == "__main__":
