@@ -41,10 +41,12 @@ class HopperSizing : public Base {
           shape.head_dim));
     }
     CheckAtMost("head_dim", shape.head_dim, kMaxHeadDim);
+    if (shape.vision) CheckAtMost("vision head size", shape.vision.head_dim(), kMaxHeadDim);
     CheckAtMost("hidden_size", shape.hidden, kMaxHidden);
     CheckAtMost("vocab_size", shape.vocabulary, MaxSampledVocabulary());
     CheckAtMost("widest layer",
-                std::max({shape.dense_width, shape.expert_width, shape.heads * shape.head_dim}),
+                std::max({shape.dense_width, shape.expert_width, shape.image_expert_width,
+                          shape.heads * shape.head_dim}),
                 kMaxWidth);
     CheckAtMost("expert output for a token, in bytes,",
                 CombineSharedBytes(shape.hidden, shape.top_k), kMaxCombineBytes);

@@ -46,7 +46,7 @@ __global__ __launch_bounds__(kMaxRowThreads) void JoinSuccessorsKernel(
   if (row >= a.target.counts->rows) return AwaitPrevious();
   const RowInfo info = a.drafts.successors[row];
   AwaitPrevious();
-  WriteTurns(a.turns, row, info.position);
+  WriteTurns(a.turns, row, {info.position});
   Join(a, row, info.token >= 0 ? info.token : a.target_results[~info.token].token);
 }
 
@@ -87,7 +87,7 @@ __global__ __launch_bounds__(kMaxRowThreads) void JoinProposalsKernel(
                            .min_p = accepted.min_p,
                            .edits = accepted.edits};
   }
-  WriteTurns(a.turns, row, info.position);
+  WriteTurns(a.turns, row, {info.position});
   if (arguments.draft > 0) return Join(a, row, drafts.results[index - drafts.capacity].token);
   Residual joined = a.residual;
   joined.pending = arguments.joined;

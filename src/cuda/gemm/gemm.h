@@ -21,6 +21,7 @@ struct RowGroups {
   // What the host knows, for choosing tiles. Both are positive.
   int most_each = 0;
   int expected_total = 0;
+  const int* first_row = nullptr;  // Of the first matrix, on the device. Null for 0.
 };
 
 // Rows are numbered as in the input. A gated matrix writes SwiGLU's output, of half its width.

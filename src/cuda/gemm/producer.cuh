@@ -16,7 +16,7 @@ __device__ inline int IndexMatrices(const Problem& p, MatrixIndex* index) {
   const int matrices = p.gemm.weights.shape.count;
 #pragma unroll 4  // So that the loads leave together: no weight can be fetched until they return.
   for (int m = Lane(); m < matrices; m += kWarp) index[m].rows = __ldcg(groups.counts + m);
-  int2 total = {0, 0};
+  int2 total = {groups.first_row != nullptr ? __ldcg(groups.first_row) : 0, 0};
 #pragma unroll 1
   for (int m = Lane(); m < RoundUp(matrices, kWarp); m += kWarp) {
     const int rows = m < matrices ? index[m].rows : 0;

@@ -69,9 +69,11 @@ __global__ __launch_bounds__(kMaxRowThreads) void ChooseKernel(
     }
     return;
   }
+  const VisionRow* vision = a.table.vision_rows;
+  const int first_expert = vision != nullptr ? vision[row].expert_group * experts : 0;
   const auto weights = LoadNormWeights<kSize>(a.norm, residual.hidden);
   for (int e = threadIdx.x; e < experts; e += blockDim.x) {
-    bias[e] = a.router.bias.data != nullptr ? a.router.bias.data[e] : 0;
+    bias[e] = a.router.bias.data != nullptr ? a.router.bias.data[first_expert + e] : 0;
   }
   // Only the scores are the last kernel's, so the row is ready when they are.
   auto x = LoadResidual<kSize>(residual, row);
@@ -87,11 +89,12 @@ __global__ __launch_bounds__(kMaxRowThreads) void ChooseKernel(
   }
   if (rows.stride == 0) Record(a.records, row).Store(routed, rows.input, threadIdx.x);
   for (int e = threadIdx.x; e < experts; e += blockDim.x) {
-    scratch.scores[e] = SumPartialLogits(a, row, e) * factor;
+    scratch.scores[e] = SumPartialLogits(a, row, first_expert + e) * factor;
   }
   __syncthreads();
   if (WarpIndex() == 0) {
-    const Choice choice = SelectExperts(a.router, experts, a.top_k, bias, scratch);
+    Choice choice = SelectExperts(a.router, experts, a.top_k, bias, scratch);
+    choice.expert += first_expert;
     if (Lane() < a.top_k) places[Lane()] = Enter(a, row, Lane(), choice);
   }
   if (rows.stride == 0) return;

@@ -59,13 +59,27 @@ struct RouteArguments {
   Records records;
   int rank;
 
+  // Of one group, and of all.
   constexpr int experts() const { return router.weights.shape.part_outputs[0]; }
-  constexpr int padded_experts() const { return RoundUp(experts(), kRouterTile); }
+  constexpr int padded_experts() const {
+    return RoundUp(router.weights.shape.outputs(), kRouterTile);
+  }
 };
 
 // To be called in this order, the last only if the stride is 0.
 void ScoreExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
 void ChooseExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
 void PlaceRows(const Records& records, int count, const ExpertRows& rows, cudaStream_t stream);
+
+// ExpertRows::places, apart for the two groups of experts. The text experts' rows come first.
+struct GroupPlaces {
+  int* text;
+  int* image;
+  int* first_image_row;
+};
+
+// Once all rows have their places.
+void SplitPlaces(const ExpertRows& rows, int choices, int text_matrices, const GroupPlaces& out,
+                 cudaStream_t stream);
 
 }  // namespace waybill::cuda

@@ -68,7 +68,7 @@ __global__ __launch_bounds__(kWarps* kWarp,
   const int first_expert = blockIdx.y * kRouterTile + warp * 16;
   const int end_row = min(a.table.counts->rows, (blockIdx.z + 1) * rows_each);
   const auto* stored = reinterpret_cast<const float4*>(a.router.weights.data) +
-                       RouterIndex(a.experts(), first_expert, group * kGroupSize) / 4;
+                       RouterIndex(a.padded_experts(), first_expert, group * kGroupSize) / 4;
   float4 weights[2 * kLoads];
 #pragma unroll
   for (int i = 0; i < 2 * kLoads; ++i) weights[i] = stored[i * kWarp + Lane()];

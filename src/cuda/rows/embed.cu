@@ -14,8 +14,10 @@ __global__ __launch_bounds__(kMaxRowThreads) void EmbedKernel(
   Piece x = LoadEmbedding(a.embedding, info.token);
 #pragma unroll
   for (float& value : x.values) value *= a.scale;
-  StoreResidual(x, a.residual, a.embedding.shape.inputs, row);
-  WriteTurns(a.turns, row, info.position);
+  const VisionRow vision =
+      a.table.vision_rows != nullptr ? a.table.vision_rows[row] : VisionRow{{info.position}};
+  if (!vision.supplied) StoreResidual(x, a.residual, a.embedding.shape.inputs, row);
+  WriteTurns(a.turns, row, vision.position, a.spatial_pairs);
 }
 
 }  // namespace

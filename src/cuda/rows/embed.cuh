@@ -14,8 +14,10 @@ __device__ inline Piece LoadEmbedding(const Matrix& table, TokenId token) {
   return Widen(packed);
 }
 
-__device__ inline void WriteTurns(const Turns& turns, int row, int position) {
+__device__ inline void WriteTurns(const Turns& turns, int row, RopePosition where,
+                                  int spatial_pairs = 0) {
   for (int pair = threadIdx.x; pair < turns.pairs; pair += blockDim.x) {
+    const int position = where.ForPair(pair, spatial_pairs);
     float sine, cosine;
     sincosf(static_cast<float>(position) * turns.frequencies[pair], &sine, &cosine);
     turns.values[row * turns.pairs + pair] = {cosine * turns.magnitude, sine * turns.magnitude};

@@ -60,6 +60,7 @@ struct EmbedArguments {
   float* residual;
   Turns turns;
   std::span<int> expert_counts;  // To be cleared.
+  int spatial_pairs;
 };
 
 void Embed(const EmbedArguments& arguments, int rows, cudaStream_t stream);

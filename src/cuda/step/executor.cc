@@ -79,6 +79,11 @@ class HopperExecutor final : public Executor {
     }
   }
 
+  void BindTower(TowerPass pass) override {
+    tower_.emplace(context_.shape, context_.scratch.tower, context_.multiprocessors, stream_.get(),
+                   std::move(pass));
+  }
+
   StepResult Run(const Step& step) override {
     gpu_.Use();
     own_ = {static_cast<int>(step.tokens.size()), static_cast<int>(step.proposals.size()),
@@ -89,14 +94,17 @@ class HopperExecutor final : public Executor {
       most = {.rows = std::max(most.rows, load.rows), .drafts = std::max(most.drafts, load.drafts)};
     }
     const int size = GraphRowsFor(most.rows);
+    const bool image_experts = NeedsImageExperts(step);
     // With an exchange the size is that of every rank's slabs, so no larger graph will do.
     const auto graph = std::ranges::find_if(graphs_, [&](const Graph& each) {
       return size > 0 && (wire_ ? each.size == size : each.size >= size) &&
-             each.drafts == most.drafts && each.draws >= draws_;
+             each.drafts == most.drafts && each.draws >= draws_ &&
+             image_experts == NeedsImageExperts({});
     });
     const int warpgroups = graph == graphs_.end() && HasLongRange(step) ? 2 : 1;
     staging_.Write(step, warpgroups);
     staging_.CopyPages(step, context_.cache, PageBytes(context_.shape), stream_.get());
+    for (const ImageRows& rows : step.images) tower_->Supply(rows, context_.scratch.residuals[0]);
     SentBytes sent_bytes;
     if (graph == graphs_.end()) {
       sent_bytes = Queue(ExactBucket(step, size, warpgroups, most.drafts));
@@ -183,13 +191,24 @@ class HopperExecutor final : public Executor {
     });
   }
 
+  // Graphs are made for a step without image tokens, and leave those experts out unless other ranks
+  // may send rows for them.
+  bool NeedsImageExperts(const Step& step) const {
+    const DecoderShape& shape = context_.shape;
+    if (shape.expert_groups() == 1) return false;
+    return shape.exchange.ranks > 1 || std::ranges::any_of(step.tokens, [&](TokenId token) {
+             return shape.GroupOf(token) == 1;
+           });
+  }
+
   // Where a peer may be replaying a graph of `size`, slabs are sized for that.
   Bucket ExactBucket(const Step& step, int size, int warpgroups, int drafts) const {
     Bucket bucket = {.rows = std::max(own_.rows, 1),
                      .draws = draws_,
                      .attention_warpgroups = warpgroups,
                      .proposals = std::max(own_.proposals, 1),
-                     .drafts = drafts};
+                     .drafts = drafts,
+                     .image_experts = NeedsImageExperts(step)};
     for (const RankLoad& load : step.loads) {
       bucket.rank_rows.push_back(size > 0 ? size : load.rows);
       bucket.rank_proposals.push_back(size > 0 ? size : load.proposals);
@@ -218,6 +237,7 @@ class HopperExecutor final : public Executor {
                            .draws = std::min(size, limits_.draws),
                            .proposals = std::min({size, limits_.rows, limits_.ranges}),
                            .drafts = drafts,
+                           .image_experts = NeedsImageExperts({}),
                            .rank_rows = each,
                            .rank_proposals = each};
     Check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed));
@@ -235,6 +255,7 @@ class HopperExecutor final : public Executor {
   StepContext context_;
   Staging staging_;
   Pass pass_;
+  std::optional<Tower> tower_;
   std::unique_ptr<Wire> wire_;
   std::vector<Graph> graphs_;
   RankLoad own_;  // With `draws_`, the true sizes of the last step.

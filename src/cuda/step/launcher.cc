@@ -76,7 +76,8 @@ void Launcher::Embed(const Matrix& table) {
        .scale = shape_.embedding_scale,
        .residual = residual_.values,
        .turns = scratch_.turns,
-       .expert_counts = {scratch_.expert_counts, Product(shape_.moe_layers, shape_.experts)}},
+       .expert_counts = {scratch_.expert_counts, Product(shape_.moe_layers, shape_.experts)},
+       .spatial_pairs = shape_.rope.spatial_pairs},
       rows_.count, stream_);
 }
 

@@ -58,6 +58,16 @@ class Launcher final : public Operations {
     bool drafted = false;
   };
 
+  // A layer's text experts on this rank, or its image experts.
+  struct ExpertGroup {
+    const Matrix& gate_up;
+    const Matrix& down;
+    const int* places;  // Of its rows alone.
+    Bf16* hidden;       // Takes SwiGLU's output.
+    int first_matrix = 0;
+    const int* first_row = nullptr;  // As in RowGroups.
+  };
+
   RowBuffer DenseInput(const Matrix& matrix) const;
   unsigned* NextTickets();
 
@@ -75,8 +85,7 @@ class Launcher final : public Operations {
   ExpertRows ExpertRowsFor(const MoeBlock& block, const Matrix& matrix, int records) const;
   ExpertOutputs OutputsOf(const MoeBlock& block) const;
   Records OwnRecords() const;
-  void MultiplyExperts(const MoeBlock& block, const Matrix& matrix, int records, int tokens,
-                       Needs needs);
+  void RunGroup(const MoeBlock& block, const ExpertGroup& group, int records, int tokens);
   void RunHeldExperts(const MoeBlock& block, int records, int tokens);
   bool SharesAside(const MoeBlock& block) const;
   void Order(cudaStream_t first, cudaStream_t then) const;

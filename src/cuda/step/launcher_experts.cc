@@ -12,13 +12,13 @@ int Launcher::LayerOf(const MoeBlock& block) const {
 
 int Launcher::ExpertStride(const MoeBlock& block) const {
   const int stride = RoundUp(rows_.count, kRowAlignment);
-  const bool fits = stride * block.gate_up.shape.count <= scratch_.expert_row_capacity;
+  const bool fits = stride * block.held_experts() <= scratch_.expert_row_capacity;
   return fits && exchange_ == nullptr ? stride : 0;
 }
 
 ExpertRows Launcher::ExpertRowsFor(const MoeBlock& block, const Matrix& matrix, int records) const {
   const int stride = ExpertStride(block);
-  const int rows = stride > 0 ? stride * matrix.shape.count : PackedExpertRows(shape_, records);
+  const int rows = stride > 0 ? stride * block.held_experts() : PackedExpertRows(shape_, records);
   return {.input = scratch_.expert_input.For(matrix, rows),
           .counts = scratch_.expert_counts + Product(LayerOf(block), shape_.experts),
           .places = scratch_.places,
@@ -41,24 +41,6 @@ ExpertOutputs Launcher::OutputsOf(const MoeBlock& block) const {
 Records Launcher::OwnRecords() const {
   const RecordLayout layout(shape_.hidden, shape_.top_k, shape_.quantization.experts);
   return {{scratch_.records, 0, rows_.count, layout.bytes}, layout, shape_.top_k};
-}
-
-// `tokens` are those of all ranks, which share their choices about evenly.
-void Launcher::MultiplyExperts(const MoeBlock& block, const Matrix& matrix, int records, int tokens,
-                               Needs needs) {
-  const ExpertRows rows = ExpertRowsFor(block, matrix, records);
-  const bool gated = matrix.shape.role == MatrixRole::kGated;
-  Multiply({.weights = matrix,
-            .input = rows.input,
-            .groups = {.counts = rows.counts,
-                       .stride = rows.stride,
-                       .most_each = tokens,
-                       .expected_total = CeilDiv(tokens * shape_.top_k, shape_.exchange.ranks)},
-            .output = {.values = scratch_.expert_output,
-                       .row_weights = gated ? nullptr : rows.row_weights},
-            .needs = needs,
-            .tickets = NextTickets()},
-           context_.multiprocessors, stream_);
 }
 
 // A small step's kernels leave most of the GPU idle, so the shared experts take a stream of their
@@ -117,13 +99,49 @@ void Launcher::Route(const MoeBlock& block) {
   residual_.pending = nullptr;
 }
 
+// `tokens` are those of all ranks, which share their choices about evenly.
+void Launcher::RunGroup(const MoeBlock& block, const ExpertGroup& group, int records, int tokens) {
+  if (group.down.shape.count == 0) return;
+  const auto multiply = [&](const Matrix& matrix, const GemmOutput& output, Needs needs) {
+    const ExpertRows rows = ExpertRowsFor(block, matrix, records);
+    Multiply({.weights = matrix,
+              .input = rows.input,
+              .groups = {.counts = rows.counts + group.first_matrix,
+                         .stride = rows.stride,
+                         .most_each = tokens,
+                         .expected_total = CeilDiv(tokens * shape_.top_k, shape_.exchange.ranks),
+                         .first_row = group.first_row},
+              .output = output,
+              .needs = needs,
+              .tickets = NextTickets()},
+             context_.multiprocessors, stream_);
+  };
+  const ExpertRows hidden = ExpertRowsFor(block, group.down, records);
+  const bool just_counted = hidden.stride > 0 || group.first_row != nullptr;
+  multiply(group.gate_up, {.values = group.hidden},
+           just_counted ? Needs::kRowsAndCounts : Needs::kRows);
+  QuantizeHidden({rows_.table, group.hidden, hidden.input, group.places, shape_.top_k}, records,
+                 stream_);
+  multiply(group.down, {.values = scratch_.expert_output, .row_weights = hidden.row_weights},
+           Needs::kRows);
+}
+
+// The text experts go first, since their SwiGLU's rows may lie where the others' outputs will.
 void Launcher::RunHeldExperts(const MoeBlock& block, int records, int tokens) {
-  const ExpertRows hidden = ExpertRowsFor(block, block.down, records);
-  MultiplyExperts(block, block.gate_up, records, tokens,
-                  hidden.stride > 0 ? Needs::kRowsAndCounts : Needs::kRows);
-  QuantizeHidden({rows_.table, scratch_.expert_output, hidden.input, hidden.places, shape_.top_k},
-                 records, stream_);
-  MultiplyExperts(block, block.down, records, tokens, Needs::kRows);
+  const GroupPlaces& split = scratch_.group_places;
+  const int* text_places = bucket_.image_experts ? split.text : scratch_.places;
+  const int text_matrices = block.down.shape.count;
+  if (bucket_.image_experts) {
+    SplitPlaces(ExpertRowsFor(block, block.gate_up, records), records * shape_.top_k, text_matrices,
+                split, stream_);
+  }
+  RunGroup(block, {block.gate_up, block.down, text_places, scratch_.expert_output}, records,
+           tokens);
+  if (!bucket_.image_experts) return;
+  RunGroup(block,
+           {block.image_gate_up, block.image_down, split.image, scratch_.image_hidden,
+            text_matrices, split.first_image_row},
+           records, tokens);
 }
 
 void Launcher::RunExchange(const MoeBlock& block) {
@@ -132,7 +150,7 @@ void Launcher::RunExchange(const MoeBlock& block) {
                                  .own = OwnRecords(),
                                  .own_rows = rows_.count,
                                  .rows = rows_.of_ranks,
-                                 .matrices = block.gate_up.shape.count};
+                                 .matrices = block.held_experts()};
   for (int round = 0; round < exchange_->Rounds(layer); ++round) {
     const int records = exchange_->Arrivals(layer, round);
     const ExpertRows rows = ExpertRowsFor(block, block.gate_up, records);

@@ -31,7 +31,8 @@ Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, Arena
   const int partials = MaxPartials(heads, limits);
   const auto pairs = static_cast<int>(shape.rope.frequencies.size());
   const RecordLayout record(shape.hidden, shape.top_k, shape.quantization.experts);
-  const int expert_width = std::max(shape.hidden, shape.expert_width);
+  const int expert_width = std::max({shape.hidden, shape.expert_width, shape.image_expert_width});
+  const size_t split_choices = Product(shape.expert_groups() - 1, records, shape.top_k);
   const Element expert_activation = shape.quantization.experts.activation;
   return {
       .tables = LayOutTables(shape, limits, arena),
@@ -68,6 +69,12 @@ Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, Arena
       .expert_input = TakeRowSpace(arena, expert_rows, expert_width, expert_activation),
       .expert_output = arena.Take<Bf16>(Product(expert_rows, PaddedWidth(expert_width))),
       .exchange = LayOutExchange(shape, rows, arena),
+
+      .group_places = {arena.Take<int>(split_choices), arena.Take<int>(split_choices),
+                       arena.Take<int>(1)},
+      .image_hidden =
+          arena.Take<Bf16>(Product(expert_rows, RoundUp(shape.image_expert_width, kGroupSize))),
+      .tower = LayOutTower(shape, limits, arena),
   };
 }
 

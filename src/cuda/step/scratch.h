@@ -3,6 +3,7 @@
 
 #include "cuda/exchange/exchange.h"
 #include "cuda/step/staging.h"
+#include "cuda/vision/tower.h"
 #include "device/arena_layout.h"
 
 namespace waybill::cuda {
@@ -50,6 +51,10 @@ struct Scratch {
   RowSpace expert_input;
   Bf16* expert_output;  // Of SwiGLU, and then of the down projection.
   ExchangeScratch exchange;
+
+  GroupPlaces group_places;
+  Bf16* image_hidden;  // Of the image experts' SwiGLU, whose rows have another stride.
+  TowerScratch tower;
 };
 
 // Room for the rows of all experts when each follows the last.

@@ -51,7 +51,8 @@ Tables LayOutTables(const DecoderShape& shape, const StepLimits& limits, ArenaLa
                .pages = arena.Take<PageId>(Product(limits.ranges, pages_each)),
                .draws = arena.Take<Draw>(limits.draws),
                .edits = arena.Take<LogitEdit>(limits.edits),
-               .probes = arena.Take<TokenId>(limits.probes)},
+               .probes = arena.Take<TokenId>(limits.probes),
+               .vision_rows = shape.vision ? arena.Take<VisionRow>(limits.rows) : nullptr},
       .results = {.draws = arena.Take<DrawResult>(limits.draws),
                   .tops = arena.Take<TokenLogprob>(limits.tops),
                   .probes = arena.Take<float>(limits.probes),
@@ -66,7 +67,7 @@ Staging::Staging(DecoderShape shape, const StepLimits& limits, const Tables& on_
                  int multiprocessors)
     : shape_(std::move(shape)),
       multiprocessors_(multiprocessors),
-      uploads_each_step_(kUploads + shape_.draft_layers * kDraftUploads),
+      uploads_each_step_(kUploads + shape_.draft_layers * kDraftUploads + (shape_.vision ? 1 : 0)),
       planner_(HeadsOf(shape_), limits, multiprocessors),
       device_(on_device) {
   ArenaLayout measure;
@@ -102,6 +103,17 @@ void Staging::WriteRows(const Step& step, int shift, RowInfo* rows) const {
                    .page = step.pages[range.first_page + position / kPageTokens]};
     }
   }
+}
+
+void Staging::WriteVisionRows(const Step& step) {
+  VisionRow* rows = host_.step.vision_rows;
+  for (size_t row = 0; row < step.tokens.size(); ++row) {
+    rows[row] = {step.positions[row], static_cast<uint16_t>(shape_.GroupOf(step.tokens[row]))};
+  }
+  for (const ImageRows& image : step.images) {
+    for (int i = 0; i < image.rows.count; ++i) rows[image.rows.first + i].supplied = true;
+  }
+  Send(rows, device_.step.vision_rows, step.tokens.size());
 }
 
 void Staging::WriteDrafts(const Step& step) {
@@ -177,6 +189,7 @@ void Staging::Write(const Step& step, int attention_warpgroups) {
   Send(Staged(step.draws, from.draws), to.draws, step.draws.size());
   Send(Staged(step.edits, from.edits), to.edits, step.edits.size());
   Send(Staged(step.probes, from.probes), to.probes, step.probes.size());
+  if (shape_.vision) WriteVisionRows(step);
   if (shape_.draft_layers > 0) WriteDrafts(step);
   PlanDownloads(step);
 }

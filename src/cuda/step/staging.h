@@ -28,6 +28,7 @@ struct Bucket {
   int attention_warpgroups = 1;
   int proposals = 0;
   int drafts = 0;
+  bool image_experts = false;  // Whether any row may go to one.
   // With an exchange: the rows and the proposals that each rank's slabs are sized for.
   std::vector<int> rank_rows, rank_proposals;
 };
@@ -54,6 +55,7 @@ class Staging {
  private:
   void LayOut(const StepLimits& limits, ArenaLayout& arena);
   void WriteRows(const Step& step, int shift, RowInfo* rows) const;
+  void WriteVisionRows(const Step& step);
   void WriteDrafts(const Step& step);
   void PlanDownloads(const Step& step);
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "base/ids.h"
-#include "device/sampling.h"
+#include "device/step.h"
 
 namespace waybill::cuda {
 
@@ -21,6 +21,13 @@ struct RowInfo {
   // Where its attention waits to be folded, or -1 if its range is not split. The first partial
   // holds the segments up to `first_segment`, and each later one a segment.
   int32_t first_partial, first_segment;
+};
+
+// What a row has besides, in a model with a vision tower.
+struct alignas(16) VisionRow {
+  RopePosition position;
+  uint16_t expert_group;
+  bool supplied;  // Its residual holds an image's features already.
 };
 
 // Some queries over some pages of one sequence, to be done for each KV head. A query is a
@@ -45,6 +52,7 @@ struct StepTable {
   Draw* draws = nullptr;
   LogitEdit* edits = nullptr;
   TokenId* probes = nullptr;
+  VisionRow* vision_rows = nullptr;  // Null in a text model.
 };
 
 // What a step gives back, laid out as in StepResult.

@@ -200,7 +200,9 @@ __global__ void PackRows(const PackSource source, const Target target, const flo
   const float* w = quad.values;
   if (router) {
     auto* out = reinterpret_cast<float*>(target.matrix);
-    for (int i = 0; i < 4; ++i) out[RouterIndex(shape.outputs(), output, OwnColumn() + i)] = w[i];
+    for (int i = 0; i < 4; ++i)
+      out[RouterIndex(shape.outputs(), PackedRow(shape, target.part, output), OwnColumn() + i)] =
+          w[i];
   } else if (shape.scheme.weight == Element::kBf16) {
     *reinterpret_cast<uint2*>(target.CodeAt(output, 0)) = {PackBf16(w[0], w[1]),
                                                            PackBf16(w[2], w[3])};
