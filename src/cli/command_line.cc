@@ -244,6 +244,32 @@ void AddServerFlags(CLI::App& app, CommandLine& line) {
   AddLogLevel(app, line.log_level, "info");
 }
 
+void AddControlFlags(CLI::App& app, CommandLine& line) {
+  ServerOptions& server = line.server;
+  app.option_defaults()->group("Control and weight updates");
+  AddList(app, "--control-allow", server.control_allow,
+          "Networks besides this host that may call control routes, as in 10.0.0.0/8");
+  app.add_option("--admin-api-key", server.admin_api_key, "Or a bearer token that may call them")
+      ->envname("WAYBILL_ADMIN_API_KEY")
+      ->check([](const std::string& key) { return key.empty() ? "the key is empty" : ""; });
+  AddText(
+      app, "--weights-root", [&](const std::string& folder) { server.weights_root = folder; },
+      "The folder within which updates from disk must lie")
+      ->check(CLI::ExistingDirectory.description(""));
+  AddChoice(app, "--weight-staging", line.engine.weight_staging,
+            {{"auto", WeightStaging::kAuto},
+             {"reserve", WeightStaging::kReserve},
+             {"off", WeightStaging::kOff}},
+            "Whether an update fills a second copy of the weights");
+  app.add_option("--router-url", server.router_url, "A router to register with, once ready")
+      ->check([](const std::string& url) {
+        return url.starts_with("http://") || url.starts_with("https://") ? ""
+                                                                         : "use http://HOST:PORT";
+      });
+  app.add_flag("--enable-memory-saver", server.memory_saver,
+               "Only shows in /server_info; memory can always be released");
+}
+
 void AddRolloutFlags(CLI::App& app, CommandLine& line) {
   app.option_defaults()->group("Rollouts");
   AddText(
@@ -300,6 +326,7 @@ void AddServeFlags(CLI::App& app, CommandLine& line) {
       ->excludes(positional);
   AddModelFlags(app, line);
   AddServerFlags(app, line);
+  AddControlFlags(app, line);
   AddRolloutFlags(app, line);
   AddBatchingFlags(app, line.engine);
   AddSpeculationFlags(app, line.speculation);

@@ -14,21 +14,22 @@ namespace {
 constexpr std::string_view kNoSplitSums =
     "splitting sums would change their bits; use 1, and spread the model over N GPUs with "
     "--data-parallel-size N --enable-expert-parallel";
-constexpr std::string_view kNoUpdates = "weights stay as they were loaded; leave it out";
+constexpr std::string_view kGpusByEnvironment = "choose GPUs with CUDA_VISIBLE_DEVICES";
 
 constexpr auto kFlags = std::to_array<ForeignFlag>({
     // What these ask for always holds, or concerns the other servers' insides.
     {.names = "--enable-logprob,--trust-remote-code,--enable-chunked-prefill"},
     {.names = "--lm-head-fp32,--enable-fp32-lm-head,--moe-gate-fp32"},
     {.names = "--enable-dp-attention,--enable-auto-tool-choice"},
+    {.names = "--dynamic-load-weight,--enable-sleep-mode"},
     {.names = "--engine-worker-queue-port,--cache-queue-port", .takes_value = true},
     {"--load-choices", true, "use default or default_v1", {"default", "default_v1"}},
 
     {"--tensor-parallel-size,--tp-size,--tp,-tp", true, kNoSplitSums, {"1"}},
     {"--speculative-eagle-topk", true, "drafts form a chain, not a tree; use 1", {"1"}},
-    {"--dynamic-load-weight", false, kNoUpdates},
-    {"--enable-sleep-mode", false, kNoUpdates},
-    {"--enable-memory-saver", false, kNoUpdates},
+    {"--pipeline-parallel-size,--pp-size", true, "every rank runs every layer; use 1", {"1"}},
+    {"--base-gpu-id", true, kGpusByEnvironment, {"0"}},
+    {"--gpu-id-step", true, kGpusByEnvironment, {"1"}},
 });
 
 }  // namespace

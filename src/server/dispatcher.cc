@@ -1,7 +1,6 @@
 #include "server/dispatcher.h"
 
 #include <fmt/format.h>
-#include <strings.h>
 
 #include <exception>
 
@@ -30,17 +29,12 @@ Failure NoRoute(const HttpRequest& request, bool monitoring_only) {
   }
   std::string message = fmt::format("there is no route {:.200}; this port has", request.path);
   for (const Route& route : Routes()) {
-    if (monitoring_only && route.kind != RouteKind::kMonitoring) continue;
-    message.append(" ").append(route.path);
+    if (route.kind == RouteKind::kMonitoring ||
+        (route.kind == RouteKind::kApi && !monitoring_only)) {
+      message.append(" ").append(route.path);
+    }
   }
-  return {404, message};
-}
-
-// Takes a time that does not tell where they differ.
-bool EqualsSecret(std::string_view given, std::string_view secret) {
-  size_t difference = given.size() ^ secret.size();
-  for (size_t i = 0; i < given.size(); ++i) difference |= given[i] ^ secret[i % secret.size()];
-  return difference == 0;
+  return {404, monitoring_only ? message : message + " and the control routes of docs/http.md"};
 }
 
 }  // namespace
@@ -59,12 +53,16 @@ HttpService Dispatcher::Service(bool monitoring_only) {
 void Dispatcher::Open(Backend& backend) {
   backend_ = &backend;
   workers_.Start(kWorkers);
+  control_workers_.Start(kWorkers);
 }
 
 void Dispatcher::Close() {
   closed_ = true;
-  if (!backend_) workers_.Start(1);  // To answer those that waited for a model that did not load.
-  workers_.Join();
+  if (Backend* backend = backend_) backend->closing.request_stop();
+  for (WorkerPool* workers : {&workers_, &control_workers_}) {
+    if (!backend_) workers->Start(1);  // To answer those that waited for a model that did not load.
+    workers->Join();
+  }
 }
 
 void Dispatcher::Dispatch(Call call, bool monitoring_only) {
@@ -73,24 +71,21 @@ void Dispatcher::Dispatch(Call call, bool monitoring_only) {
   };
   const Route* route = FindRoute(call.request, monitoring_only, /*any_method=*/false);
   if (route && route->kind == RouteKind::kMonitoring) return Run(*route, call);
-  if (!HasKey(call.request)) {
-    return refuse({401, "send the server's --api-key in the header \"Authorization: Bearer KEY\""});
-  }
+  const RouteKind kind = route ? route->kind : RouteKind::kApi;
+  if (const auto failure = CheckAccess(call.request, kind)) return refuse(*failure);
   if (!route) return refuse(NoRoute(call.request, monitoring_only));
   if (closed_) return refuse(ShuttingDown());
-  if (workers_.backlog() >= kMaxBacklog) {
+  WorkerPool& workers = kind == RouteKind::kControl ? control_workers_ : workers_;
+  if (workers.backlog() >= kMaxBacklog) {
     return refuse({429, fmt::format("{} requests are waiting; try again later", kMaxBacklog)});
   }
-  workers_.Post([this, route, call = std::move(call)] { Run(*route, call); });
+  workers.Post([this, route, call = std::move(call)] { Run(*route, call); });
 }
 
-bool Dispatcher::HasKey(const HttpRequest& request) const {
-  if (api_key_.empty()) return true;
-  constexpr std::string_view kScheme = "Bearer ";
-  const auto header = request.headers.find("authorization");
-  return header != request.headers.end() &&
-         strncasecmp(header->second.c_str(), kScheme.data(), kScheme.size()) == 0 &&
-         EqualsSecret(std::string_view(header->second).substr(kScheme.size()), api_key_);
+std::optional<Failure> Dispatcher::CheckAccess(const HttpRequest& request, RouteKind kind) const {
+  if (kind == RouteKind::kControl) return access_.CheckControl(request);
+  if (kind == RouteKind::kInfo && !access_.CheckControl(request)) return std::nullopt;
+  return access_.CheckKey(request);
 }
 
 void Dispatcher::Run(const Route& route, const Call& call) {

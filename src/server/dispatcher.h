@@ -1,20 +1,21 @@
 #pragma once
 
 #include <atomic>
-#include <string>
-#include <utility>
+#include <optional>
 
+#include "server/access.h"
 #include "server/http/message.h"
 #include "server/routes.h"
 #include "server/worker_pool.h"
 
 namespace waybill {
 
-// Finds each request's route, checks its key, and runs it off the I/O thread. Until Open() or
+// Finds each request's route, checks its access, and runs it off the I/O thread. Until Open() or
 // Close(), requests wait.
 class Dispatcher {
  public:
-  explicit Dispatcher(std::string api_key) : api_key_(std::move(api_key)) {}
+  // Throws as Access does.
+  explicit Dispatcher(const ServerOptions& options) : access_(options) {}
 
   // For a listener that must not outlive this.
   HttpService Service(bool monitoring_only);
@@ -26,13 +27,13 @@ class Dispatcher {
 
  private:
   void Dispatch(Call call, bool monitoring_only);
-  bool HasKey(const HttpRequest& request) const;
+  std::optional<Failure> CheckAccess(const HttpRequest& request, RouteKind kind) const;
   void Run(const Route& route, const Call& call);
 
-  const std::string api_key_;
+  const Access access_;
   std::atomic<Backend*> backend_ = nullptr;
   std::atomic<bool> closed_ = false;
-  WorkerPool workers_;  // Last, so that they end before what they use.
+  WorkerPool workers_, control_workers_;  // Last, so that they end before what they use.
 };
 
 }  // namespace waybill

@@ -31,6 +31,15 @@ void WriteUsage(JsonWriter& json, const Results& results) {
   json.EndObject();
 }
 
+void WriteWeightVersions(JsonWriter& json, const ChoiceResult& choice) {
+  json.Key("weight_versions").BeginList();
+  for (const auto& [version, start, end] : choice.weight_versions) {
+    json.BeginObject().Key("version").String(version);
+    json.Key("start").Int(start).Key("end").Int(end).EndObject();
+  }
+  json.EndList();
+}
+
 void WriteIds(JsonWriter& json, std::string_view key, std::span<const ScoredToken> tokens) {
   json.Key(key).BeginList();
   for (const ScoredToken& scored : tokens) json.Int(scored.token);

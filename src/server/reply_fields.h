@@ -18,6 +18,8 @@ void WriteFinishReason(JsonWriter& json, const std::optional<Finish>& finish);
 
 void WriteUsage(JsonWriter& json, const Results& results);
 
+void WriteWeightVersions(JsonWriter& json, const ChoiceResult& choice);
+
 void WriteIds(JsonWriter& json, std::string_view key, std::span<const ScoredToken> tokens);
 
 // "routed_experts": the choice's trace, or null if it has none. Throws as EncodeTrace() does.

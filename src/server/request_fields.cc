@@ -109,12 +109,12 @@ bool ReadIncludeStop(JsonObject& fields) {
   return fields["include_stop_str_in_output"].Bool().value_or(false) || untrimmed;
 }
 
+}  // namespace
+
 std::string RandomId(std::string_view prefix) {
   std::random_device random;
   return fmt::format("{}-{:08x}{:08x}{:08x}{:08x}", prefix, random(), random(), random(), random());
 }
-
-}  // namespace
 
 JobItem ReadSettings(JsonObject& fields, const SamplingParams& defaults, const ServedModel& model,
                      const SettingNames& names) {

@@ -57,4 +57,6 @@ void CheckModelName(const JsonField& field, const ServedModel& model);
 // Refuses the features of other servers that would change a result if they were ignored.
 void RefuseUnsupported(JsonObject& fields);
 
+std::string RandomId(std::string_view prefix);
+
 }  // namespace waybill

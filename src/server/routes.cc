@@ -1,7 +1,9 @@
 #include "server/routes.h"
 
 #include <array>
+#include <vector>
 
+#include "server/control/routes.h"
 #include "server/openai/replies.h"
 #include "server/openai/requests.h"
 #include "server/sglang/generate.h"
@@ -33,6 +35,8 @@ void Generate(Backend& backend, const Call& call) {
 
 constexpr std::array kRoutes = {
     Route{"GET", "/health", RouteKind::kMonitoring, Health},
+    Route{"GET", "/health_generate", RouteKind::kMonitoring, Health},
+    Route{"GET", "/liveness", RouteKind::kMonitoring, Health},
     Route{"GET", "/metrics", RouteKind::kMonitoring, ReportMetrics},
     Route{"GET", "/v1/models", RouteKind::kApi, Models},
     Route{"POST", "/v1/chat/completions", RouteKind::kApi, Generate<ReadChatRequest>},
@@ -43,6 +47,16 @@ constexpr std::array kRoutes = {
 
 }  // namespace
 
-std::span<const Route> Routes() { return kRoutes; }
+std::span<const Route> Routes() {
+  static const std::vector<Route> kAll = [] {
+    std::vector<Route> all(kRoutes.begin(), kRoutes.end());
+    for (const auto table : {InfoRoutes(), WeightRoutes(), SglangControlRoutes(),
+                             VllmControlRoutes(), FastDeployControlRoutes()}) {
+      all.insert(all.end(), table.begin(), table.end());
+    }
+    return all;
+  }();
+  return kAll;
+}
 
 }  // namespace waybill

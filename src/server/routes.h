@@ -1,9 +1,11 @@
 // What the server offers once its model is loaded. A dialect adds rows to the table in routes.cc.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string_view>
 #include <utility>
 
@@ -32,6 +34,8 @@ struct Backend {
   Metrics metrics;
   Generator generator;
   UnknownFields unknown_fields;
+  std::atomic<bool> has_broadcaster = false;  // Whether prime-rl's updates come by NCCL.
+  std::stop_source closing;                   // Ends the waits of control calls.
 };
 
 struct Call {
@@ -45,6 +49,10 @@ enum class RouteKind {
   kMonitoring,
   // Runs on a worker, once the model is loaded.
   kApi,
+  // Likewise, but whoever may call a control route needs no key.
+  kInfo,
+  // Guarded by Access::CheckControl(). It has workers of its own, since it waits for the engine.
+  kControl,
 };
 
 struct Route {

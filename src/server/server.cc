@@ -5,11 +5,13 @@
 #include <chrono>
 #include <latch>
 #include <memory>
+#include <thread>
 #include <utility>
 
 #include "replay/store.h"
 #include "server/dispatcher.h"
 #include "server/http/http_server.h"
+#include "server/router.h"
 #include "server/routes.h"
 
 namespace waybill {
@@ -31,7 +33,7 @@ void CheckTraceForms(const ServerOptions& options) {
 class Server {
  public:
   explicit Server(const ServerOptions& options)
-      : options_(options), http_(options.max_body_bytes), dispatcher_(options.api_key) {}
+      : options_(options), http_(options.max_body_bytes), dispatcher_(options) {}
 
   ~Server() {
     dispatcher_.Close();
@@ -40,14 +42,15 @@ class Server {
   }
 
   void Listen() {
-    const std::string url = http_.Listen(options_.host, options_.port, "--port",
-                                         dispatcher_.Service(/*monitoring_only=*/false));
+    url_ = http_.Listen(options_.host, options_.port, "--port",
+                        dispatcher_.Service(/*monitoring_only=*/false));
     if (options_.metrics_port && (options_.port == 0 || options_.metrics_port != options_.port)) {
       spdlog::info("metrics are also at {}/metrics",
                    http_.Listen(options_.host, *options_.metrics_port, "--metrics-port",
                                 dispatcher_.Service(/*monitoring_only=*/true)));
     }
-    spdlog::info("listening on {}", url);
+    spdlog::info("listening on {}", url_);
+    options_.port = std::stoi(url_.substr(url_.rfind(':') + 1));
   }
 
   void Load(EngineOptions engine_options, const std::optional<Hosting>& hosting) {
@@ -64,16 +67,19 @@ class Server {
     if (!hosting) http_.OnStopSignal([this] { signalled_.count_down(); });
     dispatcher_.Open(*backend_);
     spdlog::info("ready to serve {:?}", backend_->model.name());
+    if (!options_.router_url.empty()) registration_ = RegisterWithRouter(options_, url_);
     hosting ? hosting->wait_for_end() : signalled_.wait();
     spdlog::info("shutting down");
   }
 
  private:
-  const ServerOptions& options_;
+  ServerOptions options_;  // With the port that it got.
+  std::string url_;
   std::latch signalled_{1};
   HttpServer http_;  // Before whatever holds its responders.
   std::unique_ptr<Backend> backend_;
   Dispatcher dispatcher_;
+  std::jthread registration_;
 };
 
 }  // namespace

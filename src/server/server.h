@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "device/sampling.h"
 #include "engine/options.h"
@@ -22,6 +24,13 @@ struct ServerOptions {
   std::optional<int> metrics_port;  // A second port, for /metrics and /health alone.
   std::string api_key;              // If set, every other route demands it.
   uint64_t max_body_bytes = uint64_t{512} << 20;
+
+  // Control routes are open to this host, to these networks, and to whoever has this key.
+  std::vector<std::string> control_allow;
+  std::string admin_api_key;
+  std::filesystem::path weights_root;  // If set, updates from disk must lie within it.
+  std::string router_url;              // Of a router to register with.
+  bool memory_saver = false;           // Only reported, because slime compares it with its own.
 
   std::string served_model_name;                    // If empty, the model's folder.
   std::string chat_template;                        // As ChatTemplate::Load() takes it.

@@ -13,6 +13,19 @@ double Seconds(Generation::Clock::duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
+// Before the update's tokens join the choice's.
+void NoteWeightVersion(const Update& update, ChoiceResult& choice) {
+  if (choice.tokens.empty() || !update.tokens.empty())
+    choice.weight_version = update.weight_version;
+  if (update.tokens.empty()) return;
+  std::vector<WeightVersionSpan>& spans = choice.weight_versions;
+  const int start = static_cast<int>(choice.tokens.size());
+  if (spans.empty() || spans.back().version != update.weight_version) {
+    spans.push_back({.version = update.weight_version, .start = start});
+  }
+  spans.back().end = start + static_cast<int>(update.tokens.size());
+}
+
 }  // namespace
 
 Generation::Generation(const Services& services, Job job, std::shared_ptr<Responder> responder,
@@ -40,6 +53,15 @@ Generation::Generation(const Services& services, Job job, std::shared_ptr<Respon
 void Generation::Admit() { Raise(&Inbox::admitted); }
 void Generation::Abort() { Raise(&Inbox::aborted); }
 void Generation::Abandon() { Raise(&Inbox::abandoned); }
+
+// An item's id never changes, so any thread may read it.
+void Generation::Abort(const std::unordered_set<std::string_view>& ids) {
+  const std::lock_guard lock(mutex_);
+  for (size_t prompt = 0; prompt < results_.prompts.size(); ++prompt) {
+    if (ids.contains(results_.prompts[prompt].item.id)) inbox_.aborted_prompts.push_back(prompt);
+  }
+  if (!inbox_.aborted_prompts.empty()) WakeLocked();
+}
 
 void Generation::Raise(bool Inbox::* flag) {
   const std::lock_guard lock(mutex_);
@@ -84,6 +106,9 @@ void Generation::Process(Inbox inbox) {
   if (inbox.abandoned) Fail({400, "the client has gone"});
   if (inbox.aborted) admitted_ ? AbortRequests() : Fail(ShuttingDown());
   if (inbox.admitted) Guard([this] { Submit(); });
+  for (const size_t prompt : inbox.aborted_prompts) {
+    if (!requests_.empty()) services_.engine.Abort(requests_[prompt]);
+  }
   for (Arrival& arrival : inbox.arrivals) Guard([this, &arrival] { Absorb(arrival); });
   for (StoreOutcome& outcome : inbox.outcomes) {
     --awaited_;
@@ -123,6 +148,7 @@ void Generation::Absorb(Arrival& arrival) {
   const int index = first_choices_[prompt_index] + update.choice;
   ChoiceResult& choice = results_.choices[index];
   choice.text += choices_[index].text.Push(update.tokens, update.finish);
+  NoteWeightVersion(update, choice);
   std::move(update.tokens.begin(), update.tokens.end(), std::back_inserter(choice.tokens));
   if (prompt.item.request.trace) choice.trace = update.trace;
   choice.drafts = update.drafts;
@@ -156,6 +182,7 @@ void Generation::Store(int index, Trace trace, Finish finish) {
                   .choice = choices_[index].rollout_choice,
                   .tokens = prompt.tokens(),
                   .prompt_tokens = static_cast<int>(prompt.tokens().size()),
+                  .weight_versions = choice.weight_versions,
                   .trace = std::move(trace)};
   for (const ScoredToken& scored : choice.tokens) rollout.tokens.push_back(scored.token);
   services_.trace_writer->Submit(std::move(rollout), [this, index, finish = std::move(finish)](

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <unordered_set>
 #include <vector>
 
 #include "engine/engine.h"
@@ -44,6 +46,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void Admit();
   // Ends the choices with kAbort and their output so far; fails the job if it is not yet admitted.
   void Abort();
+  // Likewise for the items with one of these ids, if it has been admitted.
+  void Abort(const std::unordered_set<std::string_view>& ids);
   // Ends it with no reply and no further trace, which could replace that of the client's retry.
   void Abandon();
 
@@ -63,6 +67,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     bool admitted = false;
     bool aborted = false;
     bool abandoned = false;
+    std::vector<size_t> aborted_prompts;
     std::vector<Arrival> arrivals;
     std::vector<StoreOutcome> outcomes;
   };

@@ -51,6 +51,11 @@ void Generator::Start(Job job, const std::shared_ptr<Responder>& responder,
   generation->Admit();
 }
 
+void Generator::Abort(const std::unordered_set<std::string_view>& ids) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& generation : open_) generation->Abort(ids);
+}
+
 void Generator::Drain() {
   std::unique_lock lock(mutex_);
   draining_ = true;

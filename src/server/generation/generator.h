@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <unordered_set>
 
 #include "replay/config.h"
@@ -24,6 +25,9 @@ class Generator {
   // for a job that is refused outright.
   void Start(Job job, const std::shared_ptr<Responder>& responder,
              Generation::Clock::time_point arrival);
+
+  // Ends the items that have one of these ids, with their output so far.
+  void Abort(const std::unordered_set<std::string_view>& ids);
 
   // Aborts the open jobs and any later ones, and returns once those that are open have ended.
   void Drain();

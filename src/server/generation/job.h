@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "replay/rollout.h"
 #include "scheduler/request.h"
 
 namespace waybill {
@@ -52,6 +53,8 @@ struct ChoiceResult {
   // By the time of `finish`, if the item asks for it and its whole prompt was run.
   std::optional<Trace> trace;
   DraftCounts drafts;
+  std::vector<WeightVersionSpan> weight_versions;  // They cover `tokens`.
+  std::string weight_version;                      // Of its last token, or else of its last news.
 };
 
 // Everything so far. The choices of one prompt are adjacent, and follow the prompts' order.

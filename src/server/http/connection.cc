@@ -122,17 +122,27 @@ class Exchange : public Responder, public std::enable_shared_from_this<Exchange>
   std::function<void()> on_hang_up_;
 };
 
-HttpRequest ToRequest(http::request<http::string_body> message) {
+HttpRequest ToRequest(http::request<http::string_body> message, std::string peer) {
   const std::string_view target = message.target();
+  const std::string_view path = target.substr(0, target.find('?'));
   HttpRequest request{.method = message.method_string(),
-                      .path = std::string(target.substr(0, target.find('?'))),
-                      .body = std::move(message.body())};
+                      .path = std::string(path),
+                      .body = std::move(message.body()),
+                      .query = std::string(target.substr(std::min(path.size() + 1, target.size()))),
+                      .peer = std::move(peer)};
   for (const auto& field : message) {
     std::string name = field.name_string();
     for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
     request.headers.emplace(std::move(name), field.value());
   }
   return request;
+}
+
+// Empty if the client has gone already.
+std::string PeerOf(const tcp::socket& socket) {
+  error_code gone;
+  const tcp::endpoint peer = socket.remote_endpoint(gone);
+  return gone ? "" : peer.address().to_string();
 }
 
 // How one answer is delimited on the wire.
@@ -160,7 +170,7 @@ std::string FormatHead(const Piece& piece, const Framing& framing) {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, const HttpService& service, Connections& all)
-      : socket_(std::move(socket)), service_(service), all_(all) {
+      : socket_(std::move(socket)), peer_(PeerOf(socket_)), service_(service), all_(all) {
     all_.open_.insert(this);
   }
   ~Connection() { all_.open_.erase(this); }
@@ -195,7 +205,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
                           .head_only = parser.get().method() == http::verb::head};
     const auto exchange = std::make_shared<Exchange>(socket_.get_executor());
     WatchForHangUp(exchange);
-    service_.handle(ToRequest(parser.release()), exchange);
+    service_.handle(ToRequest(parser.release(), peer_), exchange);
     co_return co_await Answer(*exchange, framing);
   }
 
@@ -301,6 +311,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   tcp::socket socket_;
+  const std::string peer_;
   const HttpService& service_;
   Connections& all_;
   boost::beast::flat_buffer buffer_;

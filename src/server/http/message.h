@@ -16,6 +16,8 @@ struct HttpRequest {
   std::string path;                            // Without the query.
   std::map<std::string, std::string> headers;  // Names are in lower case.
   std::string body;
+  std::string query;  // As it was sent, without the "?".
+  std::string peer;   // The client's address.
 };
 
 struct HttpResponse {

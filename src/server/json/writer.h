@@ -21,6 +21,7 @@ class JsonWriter {
   JsonWriter& Key(std::string_view key);
 
   JsonWriter& Null() { return Value("null"); }
+  JsonWriter& Bool(bool value) { return Value(value ? "true" : "false"); }
   JsonWriter& Int(int64_t value);
   // Requires a finite value.
   JsonWriter& Number(double value);

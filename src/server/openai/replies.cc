@@ -99,6 +99,7 @@ class OpenAiFormat : public ReplyFormat {
     const Request& request = results.PromptOf(news.index).item.request;
     if (model_.options().sampling_mask) WriteSamplingMask(json, request, news.tokens, model_);
     const std::optional<Finish>& finish = results.choices[news.index].finish;
+    if (finish) WriteWeightVersions(json, results.choices[news.index]);
     if (finish && options_.meta_info) WriteMetaInfo(json, results, news.index, model_);
     if (finish && ChoiceHoldsTrace(results, news.index)) {
       WriteTrace(json, results, news.index, model_, *options_.trace);

@@ -12,9 +12,6 @@
 namespace waybill {
 namespace {
 
-// That of the weights that were loaded at the start.
-constexpr std::string_view kWeightVersion = "0";
-
 void WriteEnding(JsonWriter& json, const ChoiceResult& choice) {
   json.Key("finish_reason");
   if (!choice.finish) {
@@ -137,7 +134,8 @@ void WriteMetaInfo(JsonWriter& json, const Results& results, int index, const Se
   json.Key("prompt_tokens").Int(std::ssize(prompt.tokens()));
   json.Key("completion_tokens").Int(std::ssize(choice.tokens));
   json.Key("cached_tokens").Int(prompt.cached_tokens);
-  json.Key("weight_version").String(kWeightVersion);
+  json.Key("weight_version").String(choice.weight_version);
+  WriteWeightVersions(json, choice);
   if (model.info().options.speculation.drafts > 0) {
     json.Key("spec_verify_ct").Int(choice.drafts.steps);
     json.Key("spec_draft_token_num").Int(choice.drafts.proposed);

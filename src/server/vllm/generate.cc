@@ -67,6 +67,7 @@ class VllmFormat : public ReplyFormat {
     }
     if (item.request.logprobs.kept_sets) WriteSamplingMask(json, item.request, news.tokens, model_);
     if (finish) {
+      WriteWeightVersions(json, results.choices[news.index]);
       const bool prime_rl = model_.options().routed_experts_format == TraceEncoding::kPrimeRl;
       WriteTrace(json, results, news.index, model_,
                  prime_rl ? TraceEncoding::kPrimeRl : TraceEncoding::kVllm);
