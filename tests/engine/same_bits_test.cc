@@ -196,7 +196,7 @@ std::vector<Combination> CoverPairs(const std::vector<Axis>& axes, uint64_t seed
   return cover;
 }
 
-std::vector<Request> Workload() {
+std::vector<Request> Workload(bool with_images) {
   std::vector<Request> requests;
   const auto add = [&](int prompt_size, int max_tokens, int theme,
                        SamplingParams sampling) -> Request& {
@@ -220,6 +220,12 @@ std::vector<Request> Workload() {
   // More ranges of one than a tile has rows.
   add(9, 3, 7, {}).n = 70;
   add(1, 4, 8, {}).trace = false;
+  if (!with_images) return requests;
+  // Pages and chunks end inside these. The first request has none, and the long ones share theirs.
+  for (int i = 1; i < 5; ++i) AddImage(requests[i], 20 * i, i + 1, 6 - i);
+  for (int i = 5; i < 8; ++i) AddImage(requests[i], 100, 5, 7);
+  for (int i = 5; i < 7; ++i) AddImage(requests[i], 630, 3, 2);
+  AddImage(requests[8], 3, 2, 2);
   return requests;
 }
 
@@ -297,23 +303,28 @@ class SameBitsTest : public BackendTest {
   static void Check(const std::string& quantization, int group_size = 0,
                     std::string_view spread = "") {
     for (std::string_view config : {kSmallErnie, kSmallGlm}) {
-      const DummyModel model(config);
-      EngineOptions options = model.options();
-      options.device = on_gpu() ? DeviceChoice::kCuda : DeviceChoice::kCpu;
-      options.quantization = quantization;
-      options.quant_group_size = group_size;
-      RunMatrix(options, config == spread,
-                /*seed=*/config.size() + quantization.size() + group_size);
+      CheckModel(config, quantization, group_size, config == spread);
     }
+  }
+
+  static void CheckModel(std::string_view config, const std::string& quantization, int group_size,
+                         bool with_ranks) {
+    const DummyModel model(config);
+    EngineOptions options = model.options();
+    options.device = on_gpu() ? DeviceChoice::kCuda : DeviceChoice::kCpu;
+    options.quantization = quantization;
+    options.quant_group_size = group_size;
+    RunMatrix(options, with_ranks, /*with_images=*/config == kSmallErnieVl,
+              /*seed=*/config.size() + quantization.size() + group_size);
   }
 
   static bool on_gpu() { return GetParam() == Backend::kCuda; }
 
  private:
-  static void RunMatrix(EngineOptions options, bool with_ranks, uint64_t seed) {
+  static void RunMatrix(EngineOptions options, bool with_ranks, bool with_images, uint64_t seed) {
     Oracle oracle;
     const std::vector<Axis> axes = Axes(on_gpu(), with_ranks, oracle);
-    const std::vector<Request> requests = Workload();
+    const std::vector<Request> requests = Workload(with_images);
     Results reference;
     int experts = 1;
     for (const Combination& combination : CoverPairs(axes, seed)) {
@@ -322,6 +333,7 @@ class SameBitsTest : public BackendTest {
         axes[i][combination[i]].apply(options);
         settings += " " + axes[i][combination[i]].name;
       }
+      if (with_images) options.speculation.model_drafts = 0;  // That model has no draft layer.
       const RankEngines engines(LaidOut(options, experts));
       SCOPED_TRACE(engines[0].info().model_type + settings);
       const Results results = RunOnRanks(engines, requests, reference);
@@ -340,6 +352,7 @@ class SameBitsTest : public BackendTest {
 TEST_P(SameBitsTest, Bf16) { Check("bf16"); }
 TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", -1, kSmallErnie); }
 TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", 128, kSmallGlm); }
+TEST_P(SameBitsTest, Images) { CheckModel(kSmallErnieVl, "w4afp8", 128, /*with_ranks=*/true); }
 TEST_P(SameBitsTest, BlockWiseFp8) { Check("block_wise_fp8"); }
 TEST_P(SameBitsTest, Wfp8afp8) { Check("wfp8afp8"); }
 TEST_P(SameBitsTest, W4a8) { Check("w4a8"); }

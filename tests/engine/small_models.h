@@ -1,9 +1,12 @@
 // Configs for dummy weights. No width is a multiple of a tile, and most span several groups.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "base/files.h"
 #include "base/hash.h"
 #include "engine/options.h"
@@ -27,6 +30,25 @@ constexpr std::string_view kSmallGlm = R"({
   "attention_bias": true, "use_qk_norm": true, "first_k_dense_replace": 1,
   "n_routed_experts": 12, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2,
   "moe_intermediate_size": 168, "n_shared_experts": 1, "routed_scaling_factor": 2.5})";
+
+constexpr std::string_view kSmallErnieVl = R"({
+  "model_type": "ernie4_5_moe_vl", "vocab_size": 301, "max_position_embeddings": 1024,
+  "num_hidden_layers": 3, "hidden_size": 144, "intermediate_size": 152,
+  "num_attention_heads": 3, "num_key_value_heads": 1, "freq_allocation": 6,
+  "moe_num_experts": [8, 8], "moe_k": 3, "moe_intermediate_size": [136, 40],
+  "moe_num_shared_experts": 1, "im_patch_id": 296, "image_start_token_id": 297,
+  "image_end_token_id": 298, "video_start_token_id": 299, "video_end_token_id": 300,
+  "vision_config": {"depth": 1, "embed_dim": 40, "num_heads": 2, "mlp_ratio": 2}})";
+
+// Puts a seeded image, with its markers, in place of the prompt's tokens from `first` on.
+inline void AddImage(Request& request, int first, int rows, int columns) {
+  Bitmap bitmap = {rows * kCellSide, columns * kCellSide};
+  bitmap.rgb.resize(Product(bitmap.height, bitmap.width, kChannels));
+  for (size_t i = 0; i < bitmap.rgb.size(); ++i) bitmap.rgb[i] = RandomWord(first, i);
+  request.images.emplace_back(std::move(bitmap));
+  request.prompt[first] = 297;
+  *std::fill_n(request.prompt.begin() + first + 1, rows * columns, 296) = 298;
+}
 
 // A folder that holds only config.json.
 class DummyModel {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/images.h"
 #include "server/openai/chat_messages.h"
 #include "server/openai/replies.h"
 #include "server/request_fields.h"
@@ -103,7 +104,8 @@ std::vector<TokenId> Resumed(std::vector<TokenId> prompt, const std::vector<Toke
 }
 
 // Templates expect a string, where clients may send a list of parts or, beside tool calls, nothing.
-std::string ReadContent(const JsonField& message) {
+// A vision-language model's takes the list.
+Json ReadContent(const JsonField& message, const ServedModel& model) {
   JsonObject fields(message);
   const JsonField role = fields["role"];
   if (!role.IsString()) role.Refuse("must be a string such as \"user\"");
@@ -111,6 +113,7 @@ std::string ReadContent(const JsonField& message) {
   if (content.IsString()) return std::string(*content.String());
   if (!content.present() && role.String() == "assistant") return "";
   if (!content.IsList()) content.Refuse("must be a string or a list of text parts");
+  if (model.info().shape.vision) return PartsForTemplate(content);
   std::string text;
   std::string_view separator;
   for (const JsonField& item : content.Items(kMaxMessages)) {
@@ -139,13 +142,13 @@ Chat ReadChat(JsonObject& fields) {
 std::vector<TokenId> Render(const Chat& chat, const ServedModel& model) {
   Json messages = Json::array();
   for (const JsonField& message : chat.messages.Items(kMaxMessages)) {
-    std::string content = ReadContent(message);
+    Json content = ReadContent(message, model);
     messages.emplace_back(message.json())["content"] = std::move(content);
   }
   if (messages.empty()) chat.messages.Refuse("must be a list of at least one message");
   const std::string text = model.chat_template().Render(
       messages, chat.tools.json(), chat.add_generation_prompt, chat.variables.json());
-  return model.Encode(chat.messages.name(), text, chat.add_special_tokens);
+  return EncodeAroundImages(chat.messages.name(), text, chat.add_special_tokens, model);
 }
 
 std::string Spell(const std::vector<TokenId>& tokens, const ServedModel& model) {
@@ -164,10 +167,12 @@ Job ReadChatRequest(std::string_view body, const ServedModel& model, UnknownFiel
 
   const int vocabulary = model.info().shape.vocabulary;
   const Chat chat = ReadChat(fields);
+  if (model.info().shape.vision) item.request.images = ReadChatImages(chat.messages, model);
   const JsonField ids = PromptIds(fields);
   const std::vector<TokenId> resumed = fields["completion_token_ids"].Tokens(vocabulary);
-  SetPrompt(Resumed(ids.IsBlank() ? Render(chat, model) : ids.Tokens(vocabulary), resumed),
-            ids.IsBlank() ? chat.messages : ids, TraceStartField(fields), model, item);
+  SetPromptWithImages(
+      Resumed(ids.IsBlank() ? Render(chat, model) : ids.Tokens(vocabulary), resumed),
+      ids.IsBlank() ? chat.messages : ids, TraceStartField(fields), model, item);
   ReplyParser parser = ReadReplyParser(fields, model, !ids.IsBlank(), resumed.size(), item);
   Job job{.stream = fields["stream"].Bool().value_or(false),
           .format = MakeChatFormat(model, std::move(reply), std::move(parser))};

@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/images.h"
 #include "server/reply_fields.h"
 #include "server/request_fields.h"
 #include "server/sglang/meta_info.h"
@@ -14,6 +16,7 @@ namespace waybill {
 namespace {
 
 constexpr int kDefaultNewTokens = 128;
+constexpr size_t kMaxImageBytes = size_t{1} << 30;  // Of a batch.
 
 // Each event of a stream holds its choice from the start.
 class SglangFormat : public ReplyFormat {
@@ -136,13 +139,22 @@ class LogprobFields {
 
 std::vector<TokenId> ReadPrompt(const JsonField& field, bool is_text, const ServedModel& model) {
   if (!is_text) return field.Tokens(model.info().shape.vocabulary);
-  return model.Encode(field.name(), field.String().value_or(""), /*add_special_tokens=*/true);
+  return EncodeAroundImages(field.name(), field.String().value_or(""), /*add_special_tokens=*/true,
+                            model);
+}
+
+// One URL, or a list of them.
+std::vector<Image> ReadImageData(const JsonField& field, const ServedModel& model) {
+  if (field.IsBlank()) return {};
+  return ReadImages(field.IsList() ? field.Items(kMaxImages) : std::vector{field}, model);
 }
 
 }  // namespace
 
 Job ReadSglangRequest(std::string_view body, const ServedModel& model, UnknownFields& unknown) {
-  const Json json = ParseBody(body);
+  Json json = ParseBody(body);
+  // Taken out, since the other routes refuse it.
+  const Json urls = json.contains("image_data") ? std::move(json["image_data"]) : Json();
   JsonObject fields({json, ""});
   RefuseUnsupported(fields);
   fields["model"].String();  // Routers add one of their own choosing.
@@ -162,11 +174,16 @@ Job ReadSglangRequest(std::string_view body, const ServedModel& model, UnknownFi
   const PerPrompt<JsonField> rids = FieldPerPrompt(rid, prompts.size());
   const PerPrompt<JsonField> salts = FieldPerPrompt(fields["cache_salt"], prompts.size());
   const PerPrompt<JsonField> extra_keys = FieldPerPrompt(fields["extra_key"], prompts.size());
+  const JsonField images(urls, "image_data");
+  const PerPrompt<JsonField> image_data(images,
+                                        source.IsBatch() && images.IsList() && !images.IsBlank(),
+                                        prompts.size(), std::identity());
   const JsonField user = fields["user"];
   const JsonField trace_start = TraceStartField(fields);
   const bool trace = AsksForTrace(fields, model) || model.options().replay.responds();
 
   Job job{.stream = fields["stream"].Bool().value_or(false)};
+  size_t image_bytes = 0;
   for (size_t i = 0; i < prompts.size(); ++i) {
     JobItem item = settings[i];
     ReadNames(rids[i], user, "gen", item);
@@ -178,7 +195,14 @@ Job ReadSglangRequest(std::string_view body, const ServedModel& model, UnknownFi
     const std::string extra_key = ReadCacheSalt(extra_keys[i]);
     if (!extra_key.empty()) item.request.cache_salt.append(1, '\0').append(extra_key);
     item.request.trace = trace;
-    SetPrompt(ReadPrompt(prompts[i], is_text, model), prompts[i], trace_start, model, item);
+    item.request.images = ReadImageData(image_data[i], model);
+    for (const Image& image : item.request.images) image_bytes += image.bitmap().rgb.size();
+    if (image_bytes > kMaxImageBytes) {
+      images.Refuse(
+          fmt::format("the scaled images have over {} bytes; split the batch", kMaxImageBytes));
+    }
+    SetPromptWithImages(ReadPrompt(prompts[i], is_text, model), prompts[i], trace_start, model,
+                        item);
     logprobs.Apply(i, item);
     job.batch.Add(std::move(item));
   }

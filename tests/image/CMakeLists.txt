@@ -1,0 +1,2 @@
+add_executable(image_driver image_driver.cc)
+target_link_libraries(image_driver PRIVATE waybill_image)
