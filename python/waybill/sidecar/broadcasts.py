@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d
 
 from waybill.buffers import Bucket
@@ -32,10 +33,10 @@ class SglangGroup:
         device: torch.device,
     ) -> None:
         self.device = device
-        store = dist.TCPStore(*address, size, timeout=_PATIENCE)
+        store = TCPStore(*address, size, timeout=_PATIENCE)
         # Trainers use this private function too, and only it knows the keys under which ranks meet.
         create: Any = distributed_c10d._new_process_group_helper
-        store_of_group = dist.PrefixStore(name, store)
+        store_of_group = PrefixStore(name, store)
         self._group, _ = create(
             size, rank, [], dist.Backend(backend), store_of_group, name, timeout=_PATIENCE
         )
@@ -63,7 +64,7 @@ class SglangGroup:
 def join_prime_rl(
     address: tuple[str, int], rank: int, size: int, device: torch.device, timeout: float
 ) -> Communicator:
-    store = dist.TCPStore(*address, size, timeout=timedelta(seconds=timeout))
+    store = TCPStore(*address, size, timeout=timedelta(seconds=timeout))
     return Communicator(pickles.load(store.get("broadcast_from/0/0")), rank, size, device)
 
 

@@ -84,8 +84,7 @@ _GLOBALS: dict[str, Any] = {
     "collections.OrderedDict": dict,
     # A tensor on a GPU, by its IPC handle. The classes that it names play no part.
     "torch.multiprocessing.reductions.rebuild_cuda_tensor": _open_cuda_tensor,
-    "sglang.srt.patch_torch._rebuild_cuda_tensor_modified": _open_cuda_tensor,
-    "sglang.srt.utils.patch_torch._rebuild_cuda_tensor_modified": _open_cuda_tensor,
+    "sglang._rebuild_cuda_tensor_modified": _open_cuda_tensor,
     "torch.Tensor": None,
     "torch.nn.parameter.Parameter": None,
     "torch.storage.TypedStorage": None,
@@ -93,20 +92,21 @@ _GLOBALS: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _view_storage,
     "torch.storage._load_from_bytes": _load_storage,
     # SGLang's containers.
-    "sglang.srt.weight_sync.tensor_bucket.FlattenedTensorMetadata": _Record,
-    "sglang.srt.model_executor.model_runner.FlattenedTensorMetadata": _Record,
-    "sglang.srt.model_executor.model_runner.LocalSerializedTensor": _Record,
+    "sglang.FlattenedTensorMetadata": _Record,
+    "sglang.LocalSerializedTensor": _Record,
     # vLLM's NCCL id, a ctypes structure, of which only the bytes count.
     "_ctypes._unpickle": lambda _, state: state[1],
-    "vllm.distributed.device_communicators.pynccl_wrapper.ncclUniqueId": None,
+    "vllm.ncclUniqueId": None,
 }
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" not in _GLOBALS:
+        package = module.partition(".")[0]  # These two move their classes between releases.
+        key = f"{package if package in ('sglang', 'vllm') else module}.{name}"
+        if key not in _GLOBALS:
             raise SidecarError(
                 f"the pickle names {module}.{name}, which is not allowed; send CUDA tensors by "
                 "their IPC handles, or others with pickle.dumps"
             )
-        return _GLOBALS[f"{module}.{name}"]
+        return _GLOBALS[key]
