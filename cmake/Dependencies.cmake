@@ -9,6 +9,7 @@ find_package(PkgConfig REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+find_library(SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)  # Its .pc file would add the trainer.
 pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto)
 pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET hiredis>=1.2)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)

@@ -1,1 +1,2 @@
-waybill_module(checkpoint USES base PRIVATE CURL::libcurl indicators::indicators spdlog::spdlog)
+waybill_module(checkpoint USES base quant
+               PRIVATE CURL::libcurl indicators::indicators spdlog::spdlog)

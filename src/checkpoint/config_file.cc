@@ -36,6 +36,8 @@ bool IsWhole(const json& value, int least, int most) {
 ConfigFile::ConfigFile(const std::filesystem::path& path)
     : prefix_(path.string() + ": "), object_(std::make_shared<json>(ReadJsonFile(path))) {}
 
+bool ConfigFile::IsBool(std::string_view key) const { return Has(key) && Find(key)->is_boolean(); }
+
 bool ConfigFile::IsNull(std::string_view key) const { return object_->contains(key) && !Has(key); }
 
 std::optional<bool> ConfigFile::Bool(std::string_view key) const {
@@ -101,6 +103,12 @@ std::vector<std::string> ConfigFile::Strings(std::string_view key) const {
     strings.push_back(element->get<std::string>());
   }
   return strings;
+}
+
+std::vector<std::string> ConfigFile::Keys() const {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : object_->items()) keys.push_back(key);
+  return keys;
 }
 
 void ConfigFile::Refuse(std::string_view key, std::string_view remedy) const {

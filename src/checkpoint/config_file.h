@@ -19,6 +19,7 @@ class ConfigFile {
   explicit ConfigFile(const std::filesystem::path& path);
 
   bool Has(std::string_view key) const { return Find(key) != nullptr; }
+  bool IsBool(std::string_view key) const;
   // Present, but null.
   bool IsNull(std::string_view key) const;
 
@@ -33,6 +34,8 @@ class ConfigFile {
   // Both take a lone value as a list of one, and no value as an empty list.
   std::vector<int> Ints(std::string_view key) const;
   std::vector<std::string> Strings(std::string_view key) const;
+
+  std::vector<std::string> Keys() const;
 
   // Throws "FILE: KEY is VALUE; REMEDY".
   [[noreturn]] void Refuse(std::string_view key, std::string_view remedy) const;

@@ -14,7 +14,7 @@
 
 #include "base/errors.h"
 #include "base/files.h"
-#include "checkpoint/download_progress.h"
+#include "checkpoint/byte_progress.h"
 #include "checkpoint/http_client.h"
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_settings.h"
@@ -26,11 +26,14 @@ namespace fs = std::filesystem;
 
 constexpr const char* kConfig = "config.json";
 constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr std::string_view kDraftFolder = "mtp/";  // Where -Paddle has the draft layer.
 // The config comes last, so a snapshot that has it has the others.
-constexpr std::array kSmallFiles = {"generation_config.json",   "tokenizer.json",
-                                    "tokenizer_config.json",    "special_tokens_map.json",
-                                    "preprocessor_config.json", "processor_config.json",
-                                    "chat_template.jinja",      kConfig};
+constexpr std::array kSmallFiles = {
+    "generation_config.json",  "tokenizer.json",           "tokenizer_config.json",
+    "special_tokens_map.json", "preprocessor_config.json", "processor_config.json",
+    "chat_template.jinja",     "hf_quant_config.json",     kConfig};
+// For a model without tokenizer.json.
+constexpr std::array kSentencePieceFiles = {"tokenizer.model", "added_tokens.json"};
 
 constexpr size_t kMaxListingBytes = 64 << 20;
 constexpr int kMaxFruitlessAttempts = 3;
@@ -83,7 +86,8 @@ bool IsComplete(const fs::path& snapshot, bool with_weights) {
 
 struct Listing {
   std::string commit;
-  std::set<std::string> files;  // Only those with plain names, at the top.
+  std::set<std::string> files;        // Only those with plain names, at the top.
+  std::set<std::string> draft_files;  // Likewise in kDraftFolder, whose name they start with.
 };
 
 struct RemoteFile {
@@ -139,6 +143,10 @@ class Resolver {
       for (const nlohmann::json& sibling : model.at("siblings")) {
         const std::string file = sibling.at("rfilename");
         if (IsPlainName(file)) listing.files.insert(file);
+        if (file.starts_with(kDraftFolder) && IsPlainPath(file, 2) &&
+            (file.ends_with(".json") || file.ends_with(".safetensors"))) {
+          listing.draft_files.insert(file);
+        }
       }
     } catch (const nlohmann::json::exception&) {
       ThrowNotAHub("a list of files");
@@ -150,6 +158,11 @@ class Resolver {
   fs::path Update(const Listing& listing) {
     fs::path snapshot = cache_.Snapshot(listing.commit);
     if (!listing.files.contains(kConfig)) ThrowLacks(kConfig);
+    for (const char* file : kSentencePieceFiles) {
+      if (listing.files.contains(file) && !listing.files.contains("tokenizer.json")) {
+        Fetch(listing.commit, file);
+      }
+    }
     for (const char* file : kSmallFiles) {
       if (listing.files.contains(file)) Fetch(listing.commit, file);
     }
@@ -157,6 +170,7 @@ class Resolver {
       if (listing.files.contains(kIndex)) Fetch(listing.commit, kIndex);
       const std::set<std::string> weights = WeightFiles(snapshot, listing.files);
       if (weights.empty()) ThrowLacks("safetensors weights");
+      for (const std::string& file : listing.draft_files) Fetch(listing.commit, file);
       for (const std::string& file : weights) Fetch(listing.commit, file);
     }
     if (!IsCommit(options_.revision)) cache_.RememberCommit(options_.revision, listing.commit);
@@ -190,7 +204,7 @@ class Resolver {
   }
 
   void Download(const std::string& file, const RemoteFile& remote, PartialBlob& blob) {
-    DownloadProgress progress(file, blob.size(), remote.size);
+    ByteProgress progress("Downloading", file, blob.size(), remote.size);
     const auto write = [&](uint64_t offset, std::string_view bytes) {
       if (offset + bytes.size() > remote.size) {
         blob.Clear();

@@ -141,8 +141,9 @@ void HubCache::Add(const std::string& commit, const std::string& file, const std
     partial.Sync();
     if (!HasSize(blob, size)) fs::rename(incomplete, blob);
   }
-  ReplaceAtomically(Snapshot(commit) / file,
-                    [&](const fs::path& path) { fs::create_symlink("../../blobs/" + etag, path); });
+  ReplaceAtomically(Snapshot(commit) / file, [&](const fs::path& path) {
+    fs::create_symlink(blob.lexically_relative(path.parent_path()), path);
+  });
 }
 
 }  // namespace waybill

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -26,7 +27,36 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr uint64_t kMaxHeaderBytes = 32 << 20;
 
 constexpr std::string_view kSingleFile = "model.safetensors";
-constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+
+struct TypeInfo {
+  std::string_view name;
+  size_t size;
+};
+
+// In the order of StoredType.
+constexpr std::array<TypeInfo, 8> kTypes = {{{"F32", 4},
+                                             {"F16", 2},
+                                             {"BF16", 2},
+                                             {"F8_E4M3", 1},
+                                             {"I8", 1},
+                                             {"U8", 1},
+                                             {"I32", 4},
+                                             {"I64", 8}}};
+
+size_t SizeOf(StoredType type) { return kTypes[static_cast<size_t>(type)].size; }
+
+// Copies a band of a stored matrix, whose rows are `width` elements long, into as many columns of
+// one whose rows are `stride` elements long.
+template <size_t kSize>
+void Transpose(std::span<const std::byte> band, size_t width, std::byte* to, size_t stride) {
+  const size_t height = band.size() / kSize / width;
+  for (size_t column = 0; column < width; ++column) {
+    for (size_t row = 0; row < height; ++row) {
+      std::memcpy(to + (column * stride + row) * kSize, &band[(row * width + column) * kSize],
+                  kSize);
+    }
+  }
+}
 
 [[noreturn]] void RefuseBroken(const OpenFile& file, std::string_view fault) {
   throw FileError(fmt::format("{} is not a whole safetensors file: {}; download or save it again",
@@ -67,14 +97,14 @@ std::optional<std::vector<int64_t>> ReadCounts(const json& entry, std::string_vi
   return counts;
 }
 
-DType ParseDType(const OpenFile& file, std::string_view name, std::string_view dtype) {
-  if (dtype == "BF16") return DType::kBf16;
-  if (dtype == "F16") return DType::kF16;
-  if (dtype == "F32") return DType::kF32;
+StoredType ParseType(const OpenFile& file, std::string_view name, std::string_view type) {
+  if (type == "U16") return StoredType::kBf16;  // Paddle's way through NumPy, which has no bf16.
+  const auto* known = std::ranges::find(kTypes, type, &TypeInfo::name);
+  if (known != kTypes.end()) return static_cast<StoredType>(known - kTypes.begin());
   throw FileError(fmt::format(
-      "{}: the tensor {:.200?} has the type {:.40?}, but waybill reads only BF16, F16 and F32; use "
-      "the model's unquantized checkpoint, with --quantization",
-      file.path().string(), name, dtype));
+      "{}: the tensor {:.200?} has the type {:.40?}, which waybill does not read; use the model's "
+      "BF16, F16 or F32 checkpoint, with --quantization",
+      file.path().string(), name, type));
 }
 
 StoredTensor ParseTensor(const std::shared_ptr<const OpenFile>& file, uint64_t data_start,
@@ -85,9 +115,9 @@ StoredTensor ParseTensor(const std::shared_ptr<const OpenFile>& file, uint64_t d
   if (dtype == entry.end() || !dtype->is_string() || !shape || !offsets || offsets->size() != 2) {
     RefuseBroken(*file, fmt::format("{:.200?} lacks a valid dtype, shape or data_offsets", name));
   }
-  StoredTensor tensor = {ParseDType(*file, name, dtype->get<std::string>()), *shape, file,
+  StoredTensor tensor = {ParseType(*file, name, dtype->get<std::string>()), *shape, file,
                          data_start + offsets->front()};
-  std::optional<size_t> bytes = SizeOf(tensor.dtype);
+  std::optional<size_t> bytes = SizeOf(tensor.type);
   for (const int64_t size : *shape) bytes = bytes ? CheckedProduct(*bytes, size) : bytes;
   if (!bytes || !std::cmp_equal(*bytes, offsets->back() - offsets->front())) {
     RefuseBroken(*file, fmt::format("the shape of {:.200?} does not match its data_offsets", name));
@@ -163,16 +193,45 @@ StoredTensors OpenShards(const fs::path& folder) {
 
 }  // namespace
 
+std::string_view NameOf(StoredType type) { return kTypes[static_cast<size_t>(type)].name; }
+
+std::optional<DType> StoredTensor::dtype() const {
+  return type <= StoredType::kBf16 ? std::optional(static_cast<DType>(type)) : std::nullopt;
+}
+
 size_t StoredTensor::elements() const {
   return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies<size_t>());
 }
 
-StoredTensor StoredTensor::Slice(size_t first, size_t count) const {
-  return {dtype, {static_cast<int64_t>(count)}, file, offset + first * SizeOf(dtype)};
+size_t StoredTensor::bytes() const { return elements() * SizeOf(type); }
+
+void StoredTensor::ReadRows(const RowRange& rows, std::byte* destination) const {
+  const size_t size = SizeOf(type);
+  const size_t length = elements() / rows.all;
+  if (!rows.transposed) {
+    file->Read(offset + rows.first * length * size, {destination, rows.count * length * size});
+    return;
+  }
+  constexpr size_t kBand = 64;  // Stored rows, whose elements then fill whole cache lines.
+  const auto transpose = size == 1 ? Transpose<1> : (size == 2 ? Transpose<2> : Transpose<4>);
+  const size_t piece = rows.count * size;
+  std::vector<std::byte> band;
+  for (size_t first = 0; first < length; first += kBand) {
+    band.resize(std::min(kBand, length - first) * piece);
+    for (size_t i = 0; i * piece < band.size(); ++i) {
+      file->Read(offset + ((first + i) * rows.all + rows.first) * size, {&band[i * piece], piece});
+    }
+    transpose(band, rows.count, destination + first * size, length);
+  }
 }
 
-void StoredTensor::Read(std::byte* destination) const {
-  file->Read(offset, {destination, bytes()});
+std::vector<float> StoredTensor::ReadFloats() const {
+  std::vector<std::byte> stored(bytes());
+  ReadRows({.count = 1}, stored.data());
+  const DType known = dtype().value();
+  std::vector<float> values(elements());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = LoadAsFloat(known, stored.data(), i);
+  return values;
 }
 
 StoredTensors OpenSafetensors(const fs::path& path) {

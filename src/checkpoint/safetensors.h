@@ -6,7 +6,9 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
@@ -14,26 +16,44 @@
 
 namespace waybill {
 
+constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+
+// The floats come first, in the order of DType.
+enum class StoredType : uint8_t { kF32, kF16, kBf16, kE4m3, kInt8, kUint8, kInt32, kInt64 };
+
+constexpr StoredType StoredTypeOf(DType dtype) { return static_cast<StoredType>(dtype); }
+
+// As a header spells it.
+std::string_view NameOf(StoredType type);
+
+// Some of the `all` equal rows that a tensor is taken to have.
+struct RowRange {
+  size_t all = 1;
+  size_t first = 0;
+  size_t count = 0;
+  bool transposed = false;  // They are stored as columns.
+};
+
 // Row-major values in a file, which stays open as long as any of its tensors lives.
 struct StoredTensor {
-  DType dtype = DType::kBf16;
+  StoredType type = StoredType::kBf16;
   std::vector<int64_t> shape;
   std::shared_ptr<const OpenFile> file;
   uint64_t offset = 0;
 
+  // Empty for codes and integers.
+  std::optional<DType> dtype() const;
   size_t elements() const;
-  size_t bytes() const { return elements() * SizeOf(dtype); }
+  size_t bytes() const;
 
-  // Elements [first, first + count) as a flat tensor, such as one expert of a fused one.
-  StoredTensor Slice(size_t first, size_t count) const;
-
-  // Copies bytes() bytes. Thread-safe. Throws FileError.
-  void Read(std::byte* destination) const;
+  // Both are thread-safe, and throw FileError. The second requires a dtype().
+  void ReadRows(const RowRange& rows, std::byte* destination) const;
+  std::vector<float> ReadFloats() const;
 };
 
 using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
 
-// Reads one file's header, and checks that its tensors are floats that fill the rest exactly.
+// Reads one file's header, and checks that its tensors fill the rest exactly.
 // Throws FileError.
 StoredTensors OpenSafetensors(const std::filesystem::path& path);
 StoredTensors OpenSafetensors(const std::shared_ptr<const OpenFile>& file);

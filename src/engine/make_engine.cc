@@ -16,6 +16,7 @@
 #include "model/config.h"
 #include "model/decoder.h"
 #include "text/tokenizer.h"
+#include "text/tokenizer_files.h"
 
 namespace waybill {
 namespace {
@@ -29,9 +30,9 @@ void CheckRecording(const EngineOptions& options, const ModelConfig& config) {
 }
 
 std::shared_ptr<const Tokenizer> LoadTokenizer(const std::filesystem::path& folder) {
-  // A dangling link counts as present, so that the tokenizer reports it.
-  if (exists(symlink_status(folder / "tokenizer.json"))) return std::make_shared<Tokenizer>(folder);
-  spdlog::warn("{} has no tokenizer.json, so only token ids can be served", folder.string());
+  if (FindTokenizerFile(folder) != TokenizerFile::kNone) return std::make_shared<Tokenizer>(folder);
+  spdlog::warn("{} has no tokenizer.json or tokenizer.model, so only token ids can be served",
+               folder.string());
   return nullptr;
 }
 

@@ -1,1 +1,1 @@
-waybill_module(model USES checkpoint device PRIVATE spdlog::spdlog)
+waybill_module(model USES checkpoint device text PRIVATE spdlog::spdlog)

@@ -2,14 +2,18 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <utility>
 
 #include "base/errors.h"
 #include "checkpoint/config_file.h"
 #include "model/family.h"
+#include "model/formats/stored_format.h"
 #include "model/rope_config.h"
 #include "model/vision_config.h"
 #include "quant/combine_tree.h"
@@ -29,7 +33,10 @@ constexpr int kMaxHeadDim = 512;
 
 template <class T>
 std::string_view KeyOf(const ConfigFile& file, const Setting<T>& setting) {
-  return file.Has(setting.key) || !file.Has(setting.alias) ? setting.key : setting.alias;
+  for (const std::string_view key : {setting.key, setting.alias, setting.last_alias}) {
+    if (file.Has(key)) return key;
+  }
+  return setting.key;
 }
 
 bool Read(const ConfigFile& file, const Setting<bool>& setting) {
@@ -75,11 +82,6 @@ const Family& ReadFamily(const ConfigFile& file) {
 }
 
 void RefuseOtherFeatures(const ConfigFile& file, const Family& family) {
-  if (file.Object("quantization_config")) {
-    file.Refuse("quantization_config",
-                "waybill reads no quantized checkpoints: use the model's unquantized one, with "
-                "--quantization");
-  }
   const std::string activation = file.String("hidden_act").value_or("silu");
   if (activation != "silu" && activation != "swish") {
     file.Refuse("hidden_act", "waybill serves only silu");
@@ -120,6 +122,10 @@ DecoderShape ReadShape(const ConfigFile& file, const Family& family) {
   shape.vocabulary = Read(file, {defaults.vocabulary, "vocab_size"}, 1, kMaxVocabulary);
   shape.hidden = Read(file, {defaults.hidden, "hidden_size"}, 1, kMaxHidden);
   shape.layers = Read(file, {defaults.layers, "num_hidden_layers"}, 1, kMaxLayers);
+  const std::string_view removed = family.removed_layers_key;
+  shape.layers -= file.IsBool(removed) ? static_cast<int>(file.Bool(removed) == true)
+                                       : file.Int(removed, 0, shape.layers - 1).value_or(0);
+  if (shape.layers == 0) file.Refuse(removed, "that leaves no layer");
   ReadHeads(file, defaults, shape);
   shape.norm_epsilon = Read(file, Setting<double>{defaults.norm_epsilon, "rms_norm_eps"}, 0, 1);
   shape.embedding_scale = Read(file, family.embedding_scale);
@@ -198,11 +204,39 @@ void ReadFeedForward(const ConfigFile& file, const Family& family, ModelConfig& 
   config.is_moe = ReadMoeLayers(file, family.moe, shape.layers);
   shape.moe_layers = std::count(config.is_moe.begin(), config.is_moe.end(), true);
   if (shape.moe_layers > 0) ReadExperts(file, family.moe, config);
+  config.router_bias =
+      !family.moe_tensors.router_bias.published.empty() && Read(file, family.moe.biased);
   if (shape.moe_layers == 0) config.draft.is_moe = false;
   if (shape.moe_layers < shape.layers || (shape.draft_layers > 0 && !config.draft.is_moe)) {
     config.ffn_width = Read(file, {family.defaults.ffn_width, "intermediate_size"}, 1, kMaxWidth);
   }
   shape.dense_width = std::max(config.ffn_width, config.shared_width);
+}
+
+// The loader refuses any layer that is not stored as those of the last MoE layer are.
+void ApplyStoredFormat(const fs::path& folder, const Family& family, ModelConfig& config) {
+  const StoredFormat format = ReadStoredFormat(folder);
+  if (!format.codes_of) return;
+  DecoderShape& shape = config.shape;
+  int layer = shape.layers - 1;
+  while (shape.moe_layers > 0 && !config.is_moe[layer]) --layer;
+  const std::string prefix = fmt::format("model.layers.{}.", layer);
+  const std::string_view experts = family.moe_tensors.each_expert;
+  const Quantization stored =
+      format.Served(experts.empty() ? "" : fmt::format("{}{}0.down_proj", prefix, experts),
+                    prefix + "self_attn.o_proj");
+  const int widths = std::gcd(shape.expert_width, shape.image_expert_width);
+  if (stored.down_rotation > 0 && widths % stored.down_rotation != 0) {
+    throw FileError(fmt::format(
+        "{}: quantization_config.hadamard_block_size is {}, but must divide the experts' width; "
+        "use the config.json that belongs to these weights",
+        (folder / "config.json").string(), stored.down_rotation));
+  }
+  const Quantization asked = std::exchange(shape.quantization, stored);
+  if (asked.name == Quantization().name) return;
+  if (asked.experts == stored.experts && asked.dense == stored.dense) return;
+  spdlog::warn("--quantization is ignored, since the checkpoint is quantized already ({})",
+               stored.name);
 }
 
 std::vector<TokenId> ReadEosTokens(const ConfigFile& file,
@@ -270,6 +304,7 @@ ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantiza
   } else {
     ReadFeedForward(file, family, config);
   }
+  ApplyStoredFormat(folder, family, config);
 
   std::optional<ConfigFile> generation;
   if (const fs::path path = folder / "generation_config.json"; !IsAbsent(path)) {

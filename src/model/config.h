@@ -41,6 +41,7 @@ struct ModelConfig {
   int ffn_width = 0;         // Of the other layers.
   int shared_width = 0;      // Of a layer's shared experts together; 0 if there are none.
   Router router;             // Without weights.
+  bool router_bias = false;
   bool tied_head = false;
   bool qk_norm = false;
   bool qkv_bias = false;
@@ -51,6 +52,7 @@ struct ModelConfig {
 };
 
 // Reads config.json and, if the folder has one, generation_config.json. Throws FileError.
+// A quantized checkpoint's own schemes take the place of `quantization`.
 // `with_draft` adds the multi-token-prediction layer (shape.draft_layers), and throws ConfigError
 // if the family has none.
 ModelConfig ReadModelConfig(const std::filesystem::path& folder,

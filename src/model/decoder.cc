@@ -33,7 +33,7 @@ void RunDrafts(const DraftWeights& weights, Operations& operations) {
 
 }  // namespace
 
-size_t WeightBytes(const Device& device, const ModelConfig& config) {
+size_t WeightBytes(const Sizing& device, const ModelConfig& config) {
   ArenaLayout layout;
   LayOutWeights(device, config, layout);
   return layout.size();

@@ -12,7 +12,7 @@
 namespace waybill {
 
 // What a Decoder allocates. Requires that the device supports the shape.
-size_t WeightBytes(const Device& device, const ModelConfig& config);
+size_t WeightBytes(const Sizing& device, const ModelConfig& config);
 
 // The one decoder of every family, with its weights. Must not outlive its device.
 class Decoder {

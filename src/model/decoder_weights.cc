@@ -69,12 +69,11 @@ class Planner {
   }
 
   Router TakeRouter() {
-    const TensorName& bias = family_.moe_tensors.router_bias;
     Router router = config_.router;
     const int text = shape_.group_experts();
     router.weights =
         TakeMatrix({MatrixRole::kRouter, 1, {text, shape_.experts - text}, shape_.hidden});
-    router.bias = TakeVectorIf(!bias.published.empty(), shape_.experts);
+    router.bias = TakeVectorIf(config_.router_bias, shape_.experts);
     return router;
   }
 

@@ -12,13 +12,14 @@
 
 namespace waybill {
 
-// The value of `key` in config.json, else that of `alias`, else `fallback`. A family that gives no
+// The value of `key` in config.json, else that of an alias, else `fallback`. A family that gives no
 // key has no choice.
 template <class T>
 struct Setting {
   T fallback = {};
   std::string_view key;
   std::string_view alias;
+  std::string_view last_alias;
 };
 
 // For the keys that all families spell alike.
@@ -52,6 +53,7 @@ struct MoeSettings {
   std::string_view layer_types_key;  // A list of "dense" and "sparse", which overrides all that.
 
   Gate gate = Gate::kSoftmax;
+  Setting<bool> biased = {true};  // If the family's tensors name a router bias.
   Setting<int> runs = {1};
   Setting<int> kept_runs = {1};
   Setting<bool> normalize = {true};
@@ -90,6 +92,7 @@ struct Family {
   std::string_view model_type;
   CommonDefaults defaults;
 
+  std::string_view removed_layers_key;  // So many of the last layers are left out; true is one.
   bool interleaved_rope = false;
   Setting<double> rotary_fraction = {1};
   Setting<bool> qk_norm;

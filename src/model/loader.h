@@ -5,9 +5,15 @@
 
 #include "checkpoint/safetensors.h"
 #include "device/device.h"
+#include "model/sources.h"
 #include "model/weight_table.h"
 
 namespace waybill {
+
+// One for each slot, after every check that needs no values. Throws FileError.
+std::vector<Source> FindSources(const std::filesystem::path& folder,
+                                const std::filesystem::path& draft_folder,
+                                const WeightTable& table);
 
 // Fills every slot from the folder's safetensors, as Decoder::Load() describes. It holds two slots'
 // values in host memory: one is read while the device packs the other.

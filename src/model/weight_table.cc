@@ -285,11 +285,18 @@ bool Slot::Put(Device& device, const Values& values) const {
 }
 
 bool TensorEntry::Takes(std::span<const int64_t> given) const {
+  if (transposed) return std::equal(shape.rbegin(), shape.rend(), given.begin(), given.end());
   return std::ranges::equal(WithoutLeadingOnes(shape), WithoutLeadingOnes(given));
 }
 
 WeightTable MakeWeightTable(const ModelConfig& config, const DecoderWeights& weights) {
   return TableMaker(config).Make(weights);
+}
+
+WeightTable MakeTableOfShapes(const Sizing& device, const ModelConfig& config) {
+  static std::byte nowhere;  // A weight without an address would count as absent.
+  ArenaLayout layout(&nowhere);
+  return MakeWeightTable(config, LayOutWeights(device, config, layout));
 }
 
 }  // namespace waybill

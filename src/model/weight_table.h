@@ -65,4 +65,7 @@ struct WeightTable {
 // Requires weights that lie in an arena.
 WeightTable MakeWeightTable(const ModelConfig& config, const DecoderWeights& weights);
 
+// For the names and shapes alone: its slots must not be filled.
+WeightTable MakeTableOfShapes(const Sizing& device, const ModelConfig& config);
+
 }  // namespace waybill

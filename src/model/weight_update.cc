@@ -128,7 +128,7 @@ void WeightUpdate::Put(const TensorBatch& batch) {
     if (entry == nullptr) continue;
     const OpenBuffer& buffer = BufferOf(tensor, buffers);
     if (buffer.file) {
-      stored[tensor.name] = {tensor.dtype, tensor.shape, buffer.file, tensor.offset};
+      stored[tensor.name] = {StoredTypeOf(tensor.dtype), tensor.shape, buffer.file, tensor.offset};
     } else if (entry->transposed) {
       throw RequestError("tensors", tensor.name +
                                         " is transposed, which CUDA IPC cannot carry; send "

@@ -1,1 +1,2 @@
-waybill_module(text USES base PRIVATE Boost::headers PkgConfig::pcre2 PkgConfig::utf8proc)
+waybill_module(text USES base
+               PRIVATE Boost::headers PkgConfig::pcre2 PkgConfig::utf8proc ${SENTENCEPIECE_LIBRARY})

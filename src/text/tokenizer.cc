@@ -1,7 +1,12 @@
 #include "text/tokenizer.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "base/errors.h"
 #include "text/bpe/pipeline.h"
+#include "text/sentencepiece.h"
+#include "text/tokenizer_files.h"
 #include "text/utf8.h"
 
 namespace waybill {
@@ -11,6 +16,10 @@ void AppendTokens(const bpe::Pipeline& pipeline, std::string_view text, std::vec
   bpe::WordEncoder words(pipeline.merges, pipeline.merge_options);
   const bpe::WordSink encode_word = [&](bpe::Word word) { words.Encode(word.text, ids); };
   pipeline.verbatim_tokens.Encode(text, ids, [&](std::string_view stretch) {
+    if (pipeline.encode_text) {
+      std::ranges::copy(pipeline.encode_text(stretch), std::back_inserter(ids));
+      return;
+    }
     const std::string normalized = pipeline.Normalize(stretch);
     pipeline.normalized_tokens.Encode(normalized, ids, [&](std::string_view plain) {
       const bool starts_input = stretch.data() == text.data() && plain.data() == normalized.data();
@@ -19,10 +28,15 @@ void AppendTokens(const bpe::Pipeline& pipeline, std::string_view text, std::vec
   });
 }
 
+bpe::Pipeline ReadAnyPipeline(const std::filesystem::path& folder) {
+  const bool only_model = FindTokenizerFile(folder) == TokenizerFile::kSentencePiece;
+  return only_model ? ReadSentencePiece(folder) : bpe::ReadPipeline(folder);
+}
+
 }  // namespace
 
 Tokenizer::Tokenizer(const std::filesystem::path& folder)
-    : pipeline_(std::make_shared<bpe::Pipeline>(bpe::ReadPipeline(folder))) {}
+    : pipeline_(std::make_shared<bpe::Pipeline>(ReadAnyPipeline(folder))) {}
 
 std::vector<TokenId> Tokenizer::Encode(std::string_view text, bool add_special_tokens) const {
   if (!IsUtf8(text)) throw RequestError("prompt", "the prompt is not valid UTF-8; convert it");

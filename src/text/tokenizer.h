@@ -22,8 +22,8 @@ struct Pipeline;
 // number of threads may use one; copies share their tables.
 class Tokenizer {
  public:
-  // Reads the folder's tokenizer.json and, if it is there, tokenizer_config.json. Throws FileError,
-  // which names any part of the file that is not supported.
+  // Reads the folder's tokenizer.json, or else SentencePiece's tokenizer.model, and the files that
+  // add to it. Throws FileError, which names any part that is not supported.
   explicit Tokenizer(const std::filesystem::path& folder);
 
   // `add_special_tokens` adds what the file's post-processor does, such as a BOS. Leave it off for

@@ -15,11 +15,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<float> Values(const StoredTensor& tensor) {
-  std::vector<std::byte> bytes(tensor.bytes());
-  tensor.Read(bytes.data());
-  std::vector<float> values(tensor.elements());
-  for (size_t i = 0; i < values.size(); ++i) values[i] = LoadAsFloat(tensor.dtype, bytes.data(), i);
+std::vector<float> Values(const StoredTensor& tensor) { return tensor.ReadFloats(); }
+
+std::vector<float> Rows(const StoredTensor& tensor, const RowRange& rows) {
+  std::vector<float> values(tensor.elements() / rows.all * rows.count);
+  tensor.ReadRows(rows, reinterpret_cast<std::byte*>(values.data()));
   return values;
 }
 
@@ -48,13 +48,14 @@ class SafetensorsTest : public testing::Test {
   TemporaryDirectory folder_;
 };
 
-TEST_F(SafetensorsTest, ReadsTensorsAndSlicesBehindAHeaderOfOddLength) {
+TEST_F(SafetensorsTest, ReadsTensorsAndRowsBehindAHeaderOfOddLength) {
   WriteOne();
   const StoredTensor tensor = Open().at("w");
   EXPECT_EQ(tensor.offset % 2, 1);
   EXPECT_EQ(tensor.shape, (std::vector<int64_t>{3, 2}));
   EXPECT_EQ(Values(tensor), (std::vector<float>{1, 2, 3, 4, 5, 6}));
-  EXPECT_EQ(Values(tensor.Slice(2, 3)), (std::vector<float>{3, 4, 5}));
+  EXPECT_EQ(Rows(tensor, {3, 1, 2}), (std::vector<float>{3, 4, 5, 6}));
+  EXPECT_EQ(Rows(tensor, {2, 1, 1, /*transposed=*/true}), (std::vector<float>{2, 4, 6}));
 }
 
 TEST_F(SafetensorsTest, ReadsHalvesScalarsAndEmptyTensors) {
@@ -70,7 +71,7 @@ TEST_F(SafetensorsTest, ReadsHalvesScalarsAndEmptyTensors) {
 
 TEST_F(SafetensorsTest, ReadsAFileThatTheReferenceLibraryWrote) {
   const StoredTensor table = OpenCheckpoint("models/sums").at("model.embed_tokens.weight");
-  EXPECT_EQ(table.dtype, DType::kBf16);
+  EXPECT_EQ(table.dtype(), DType::kBf16);
   EXPECT_EQ(table.shape.size(), 2);
 }
 
@@ -154,11 +155,11 @@ TEST_F(SafetensorsTest, RefusesHeadersThatLie) {
   }
 }
 
-TEST_F(SafetensorsTest, RefusesQuantizedTensors) {
+TEST_F(SafetensorsTest, RefusesOtherTypes) {
   WriteFile(Path(),
-            SafetensorsBytes(R"({"w": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}})",
+            SafetensorsBytes(R"({"w": {"dtype": "F8_E5M2", "shape": [1], "data_offsets": [0, 1]}})",
                              "x"));
-  EXPECT_TRUE(OpenFails({R"("w")", "F8_E4M3", "--quantization"}));
+  EXPECT_TRUE(OpenFails({R"("w")", "F8_E5M2", "--quantization"}));
 }
 
 TEST_F(SafetensorsTest, AFileMayBeDeletedOnceOpen) {

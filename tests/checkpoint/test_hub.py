@@ -154,6 +154,17 @@ def assert_whole(hub):
     assert not list(hub.folder.rglob("*.incomplete"))
 
 
+def test_a_paddle_checkpoint_brings_its_tokenizer_and_its_draft_folder(hub):
+    draft = {f"mtp/{name}": hub.files[name] for name in ("config.json", INDEX, *SHARDS)}
+    wanted = draft | {"tokenizer.model": b"pieces", "added_tokens.json": b"{}"}
+    hub.files |= wanted | {"mtp/../stray.json": b"{}"}
+    del hub.files["tokenizer.json"]
+    assert_refused(hub.generate(), "tokenizer.model is not a SentencePiece model")
+    snapshot = hub.folder / "snapshots" / hub.commit
+    assert {name: (snapshot / name).read_bytes() for name in wanted} == wanted
+    assert not (snapshot / "stray.json").exists()
+
+
 def test_only_needed_files_are_downloaded_and_only_once(hub):
     result = hub.generate()
     assert_answers(result)

@@ -75,6 +75,16 @@ TEST_P(SchemeTest, RoutedExpertsMatchTheFormula) {
   }
 }
 
+TEST_P(SchemeTest, TheDownProjectionAloneMayBeRotatedInLongerRuns) {
+  for (const auto [rotation, width] : {std::array{256, 768}, {512, 1024}}) {
+    Quantization schemes = quantization();
+    schemes.experts.rotation = 0;
+    schemes.down_rotation = rotation;
+    Rig rig(device(), WithExperts(SmallShape(48, schemes), 3, 2, width, 144));
+    ExpectFormula(backend(), rig, rig.MakeMoe({}, 144));
+  }
+}
+
 TEST_P(SchemeTest, SharedExpertsAreAddedAfterTheRoutedOnes) {
   Rig rig(device(), WithExperts(SmallShape(200, quantization()), 5, 2, 48, 144));
   ExpectFormula(backend(), rig, rig.MakeMoe({.scale = 2.5f}, 144));

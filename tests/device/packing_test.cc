@@ -39,11 +39,14 @@ constexpr std::array kNotFinite = {std::numeric_limits<float>::quiet_NaN(),
                                    -std::numeric_limits<float>::infinity()};
 
 std::vector<MatrixShape> OddShapes(const Quantization& quantization) {
+  Scheme rotated_widely = quantization.experts;
+  rotated_widely.rotation = 512;
   return {{MatrixRole::kLinear, 1, {130, 48, 7}, 200, quantization.dense},
           {MatrixRole::kGated, 1, {48, 48}, 129, quantization.dense},
           {MatrixRole::kGated, 3, {200, 200}, 48, quantization.experts},
           {MatrixRole::kLinear, 2, {261}, 300, quantization.experts},
-          {MatrixRole::kLinear, 2, {9}, 1400, quantization.experts}};
+          {MatrixRole::kLinear, 2, {9}, 1400, quantization.experts},
+          {MatrixRole::kLinear, 1, {9}, 1024, rotated_widely}};
 }
 
 template <class Visit>

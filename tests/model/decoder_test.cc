@@ -221,7 +221,7 @@ TEST_P(DecoderTest, AWrongNameOrShapeIsFoundBeforeAnyWeightIsWritten) {
   tensors[last] = Random({kHidden, 11}, 0);
   EXPECT_TRUE(FailsNaming(load, {"model.safetensors", last, "[24, 11]", "implies [24, 10]"}));
   tensors[last] = Random({kWidth, kHidden}, 0);
-  EXPECT_TRUE(FailsNaming(load, {last, "-PT"}));
+  EXPECT_TRUE(FailsNaming(load, {last, "[10, 24]", "implies [24, 10]"}));
   tensors.erase(last);
   EXPECT_TRUE(FailsNaming(load, {"lacks the tensor " + last, "1 of 19"}));
   EXPECT_EQ(Run(config, decoder).logits, logits);

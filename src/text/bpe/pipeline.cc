@@ -17,7 +17,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int64_t kMaxTokens = 1 << 22;
 constexpr size_t kMaxSteps = 64;
 // With those of Unicode 17, which `tokenizers` knows in Digits though not in patterns.
 constexpr std::string_view kDigit = R"([\p{N}\x{11de0}-\x{11de9}\x{16ff4}-\x{16ff6}])";

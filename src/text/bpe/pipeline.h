@@ -15,11 +15,15 @@
 
 namespace waybill::bpe {
 
+constexpr int64_t kMaxTokens = 1 << 22;
+
 using Normalizer = std::function<std::string(std::string_view)>;
 
 // What a tokenizer's files describe, in the order in which encoding uses it.
 struct Pipeline {
   AddedTokens verbatim_tokens;
+  // SentencePiece, which if set takes the place of the next five.
+  std::function<std::vector<TokenId>(std::string_view)> encode_text;
   std::vector<Normalizer> normalizers;
   AddedTokens normalized_tokens;
   std::vector<PreTokenizer> pre_tokenizers;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 namespace indicators {
 class ProgressBar;
@@ -10,11 +11,12 @@ class ProgressBar;
 
 namespace waybill {
 
-// Shows one file's download on stderr: a bar on a terminal, else a line now and then.
-class DownloadProgress {
+// Shows work on some bytes, such as a download, on stderr: a bar on a terminal, else a line now and
+// then.
+class ByteProgress {
  public:
-  DownloadProgress(std::string file, uint64_t done_bytes, uint64_t total_bytes);
-  ~DownloadProgress();
+  ByteProgress(std::string_view verb, std::string file, uint64_t done_bytes, uint64_t total_bytes);
+  ~ByteProgress();
 
   void Advance(uint64_t done_bytes);
 

@@ -1,4 +1,4 @@
-#include "checkpoint/download_progress.h"
+#include "checkpoint/byte_progress.h"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -20,9 +20,10 @@ std::string Size(uint64_t bytes) {
 
 }  // namespace
 
-DownloadProgress::DownloadProgress(std::string file, uint64_t done_bytes, uint64_t total_bytes)
+ByteProgress::ByteProgress(std::string_view verb, std::string file, uint64_t done_bytes,
+                           uint64_t total_bytes)
     : file_(std::move(file)), total_bytes_(total_bytes), shown_percent_(Percent(done_bytes)) {
-  std::cerr << fmt::format("Downloading {} ({}{})\n", file_, Size(total_bytes),
+  std::cerr << fmt::format("{} {} ({}{})\n", verb, file_, Size(total_bytes),
                            done_bytes > 0 ? ", resuming at " + Size(done_bytes) : "");
   if (total_bytes < kLargeFileBytes || isatty(STDERR_FILENO) == 0) return;
   namespace option = indicators::option;
@@ -31,11 +32,11 @@ DownloadProgress::DownloadProgress(std::string file, uint64_t done_bytes, uint64
                                                    option::ShowElapsedTime{true});
 }
 
-DownloadProgress::~DownloadProgress() {
+ByteProgress::~ByteProgress() {
   if (bar_ && !bar_->is_completed()) std::cerr << '\n';
 }
 
-void DownloadProgress::Advance(uint64_t done_bytes) {
+void ByteProgress::Advance(uint64_t done_bytes) {
   const int percent = Percent(done_bytes);
   if (percent <= shown_percent_ || total_bytes_ < kLargeFileBytes) return;
   if (bar_) {
@@ -46,7 +47,7 @@ void DownloadProgress::Advance(uint64_t done_bytes) {
   shown_percent_ = percent;
 }
 
-int DownloadProgress::Percent(uint64_t done_bytes) const {
+int ByteProgress::Percent(uint64_t done_bytes) const {
   return total_bytes_ == 0 ? 100 : static_cast<int>(100.0 * done_bytes / total_bytes_);
 }
 
