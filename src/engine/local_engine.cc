@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/wire.h"
 #include "engine/admission.h"
 #include "engine/control/controller.h"
 #include "engine/ranks/expert_counter.h"
@@ -66,8 +67,7 @@ class LocalEngine final : public Engine {
       : info_(std::move(info)),
         admission_(info_),
         pace_(std::move(group), /*lockstep=*/info_.shape.exchange.ranks > 1),
-        expert_counter_(pace_.group().ranks() > 1 ? std::make_unique<ExpertCounter>(info_.shape)
-                                                  : nullptr),
+        expert_counter_(info_.shape),
         model_(std::move(model)),
         scheduler_(SchedulerOptionsOf(info_, limits)),
         controller_(info_, *model_, scheduler_, pace_, updates_),
@@ -93,9 +93,7 @@ class LocalEngine final : public Engine {
   }
   control::State state() const override { return controller_.state(); }
   EngineStats Stats() const override;
-  std::vector<int64_t> ExpertTokens() const override {
-    return expert_counter_ ? expert_counter_->Read() : std::vector<int64_t>();
-  }
+  std::vector<int64_t> ExpertTokens() const override { return expert_counter_.Read(); }
   std::optional<std::string> Fault() const override;
 
  private:
@@ -113,13 +111,14 @@ class LocalEngine final : public Engine {
   void NoteBusy(std::optional<Clock::time_point> since);
   void RunStep(const Step& step, std::vector<RankLoad> loads);
   void Commit(const Step& step, const StepResult& result, Clock::time_point planned);
+  void AdaptDrafts(double seconds, bool shared);
   void PublishAndDeliver();
   void Fail(const std::string& cause);
 
   const EngineInfo info_;
   Admission admission_;
   Pace pace_;
-  const std::unique_ptr<ExpertCounter> expert_counter_;
+  mutable ExpertCounter expert_counter_;
 
   mutable std::mutex mutex_;  // Guards this group, and is never held during a step or a sink.
   std::vector<Submission> submissions_;
@@ -278,16 +277,30 @@ void LocalEngine::RunStep(const Step& step, std::vector<RankLoad> loads) {
     Commit(step, result, planned);
   }
   PublishAndDeliver();
+  if (scheduler_.adapts_drafts()) {
+    AdaptDrafts(step.tokens.empty() ? 0 : stats_.last_step_seconds, shared);
+  }
+}
+
+// A shared step lasts as long as the slowest rank makes it. To a rank that judged alone, drafts
+// would seem free as soon as another used them, so all judge by the same news and choose alike.
+void LocalEngine::AdaptDrafts(double seconds, bool shared) {
+  const DraftNews own = scheduler_.TakeDraftNews(seconds);
+  if (!shared) return scheduler_.AdaptDrafts(own);
+  DraftNews all;
+  for (const std::string& text : pace_.group().Gather(wire::Encode(own))) {
+    all.Add(wire::Decode<DraftNews>(text));
+  }
+  scheduler_.AdaptDrafts(all);
 }
 
 void LocalEngine::Commit(const Step& step, const StepResult& result, Clock::time_point planned) {
   const Clock::duration on_device = Clock::now() - planned;
   for (RequestId id : scheduler_.newly_started()) recipients_.NoteStart(id, planned);
   scheduler_.Commit(result, updates_);
-  if (expert_counter_) expert_counter_->Add(result.routes);
+  expert_counter_.Add(result.routes);
   const Clock::time_point now = Clock::now();
   const double seconds = Seconds(now - std::exchange(step_start_, now));
-  scheduler_.NoteStepTime(seconds);
   CountStep(stats_, step, scheduler_.only_decodes(), seconds, Seconds(on_device));
 }
 

@@ -51,7 +51,7 @@ StepLimits ChooseLimits(const EngineOptions& options, const ModelNeeds& model, b
   }
   const Defaults& defaults = on_gpu ? kGpuDefaults : kCpuDefaults;
   const int sequences = options.max_num_seqs.value_or(defaults.sequences);
-  const int rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, sequences));
+  const int rows = StepRows(options, on_gpu);
   const int draws_each = 1 + options.speculation.drafts;
   const int draws = std::min(std::max(sequences * draws_each, defaults.draws), rows);
   const int vocabulary = model.shape.vocabulary;
@@ -85,6 +85,12 @@ size_t DefaultPages(const EngineOptions& options, const StepLimits& limits, size
 }
 
 }  // namespace
+
+int StepRows(const EngineOptions& options, bool on_gpu) {
+  const Defaults& defaults = on_gpu ? kGpuDefaults : kCpuDefaults;
+  return options.max_num_batched_tokens.value_or(
+      std::max(defaults.rows, options.max_num_seqs.value_or(defaults.sequences)));
+}
 
 void CheckOptions(const EngineOptions& options) {
   const SpeculationOptions& speculation = options.speculation;

@@ -11,6 +11,9 @@ namespace waybill {
 // Throws ConfigError for a value that makes no sense with any model.
 void CheckOptions(const EngineOptions& options);
 
+// The most rows of a step.
+int StepRows(const EngineOptions& options, bool on_gpu);
+
 struct ModelNeeds {
   DecoderShape shape;
   int context = 0;  // The most positions that the model was made for.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <functional>
 
 namespace waybill {
 namespace {
@@ -22,6 +23,21 @@ constexpr double kLeastSpeedup = 1.02;  // Less may be noise.
 int BucketOf(int batch) { return std::bit_width(static_cast<uint64_t>(batch) * batch); }
 
 }  // namespace
+
+void DraftNews::Add(const DraftNews& other) {
+  seconds = std::max(seconds, other.seconds);
+  only_decodes &= other.only_decodes;
+  std::ranges::transform(runs, other.runs, runs.begin(), std::plus());
+  next_batch += other.next_batch;
+}
+
+int DraftController::Follow(const DraftNews& news) {
+  for (int drafts = 0; drafts <= kMaxDrafts; ++drafts) {
+    for (int i = 0; i < news.runs[drafts]; ++i) NoteAccepted(drafts);
+  }
+  if (bucket_ != nullptr && news.only_decodes) NoteTime(news.seconds);
+  return Choose(news.next_batch);
+}
 
 int DraftController::Choose(int batch) {
   Bucket* bucket = &buckets_[BucketOf(std::max(batch, 1))];

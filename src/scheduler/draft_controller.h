@@ -7,6 +7,17 @@
 
 namespace waybill {
 
+// What a step teaches about drafting.
+struct DraftNews {
+  double seconds = 0;
+  bool only_decodes = true;
+  std::array<int, kMaxDrafts + 1> runs = {};  // The sequences that accepted so many drafts.
+  int next_batch = 0;                         // The sequences that will decode in the next step.
+
+  // Another rank's, of the same step.
+  void Add(const DraftNews& other);
+};
+
 // Chooses how many drafts a step has, for the most tokens a second. It assumes nothing about the
 // device: it learns each count's cost from the times that it is told, and acceptance from results.
 //
@@ -17,6 +28,9 @@ class DraftController {
  public:
   // Requires 1 <= most <= kMaxDrafts.
   explicit DraftController(int most) : most_(most) {}
+
+  // Ends a step and begins the next, by the three calls below. Returns the next one's count.
+  int Follow(const DraftNews& news);
 
   // Begins a step in which `batch` sequences decode.
   int Choose(int batch);

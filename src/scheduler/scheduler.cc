@@ -12,7 +12,11 @@ Scheduler::Scheduler(const SchedulerOptions& options)
       pager_(options.pages, options.prefix_caching),
       plan_(options.limits, options.vocabulary_size) {
   const SpeculationOptions& speculation = options.speculation;
-  if (speculation.drafts > 0 && speculation.adaptive) controller_.emplace(speculation.drafts);
+  if (speculation.drafts > 0 && speculation.adaptive) {
+    controller_.emplace(speculation.drafts);
+  } else {
+    wanted_drafts_ = speculation.drafts;
+  }
 }
 
 void Scheduler::Submit(RequestId id, CheckedRequest request) {
@@ -83,8 +87,10 @@ bool Scheduler::only_decodes() const {
   return std::ranges::all_of(plan_.entries(), &StepPlan::Entry::decoding);
 }
 
-void Scheduler::NoteStepTime(double seconds) {
-  if (controller_ && only_decodes()) controller_->NoteTime(seconds);
+DraftNews Scheduler::TakeDraftNews(double seconds) {
+  news_.seconds = seconds;
+  news_.next_batch = DecodingSequences();
+  return std::exchange(news_, {});
 }
 
 // The oldest resident always survives: alone, any sequence fits the pool.
@@ -108,13 +114,16 @@ bool Scheduler::DropStems() {
   return dropped;
 }
 
-void Scheduler::ChooseDraftCount() {
-  const int batch = static_cast<int>(
+int Scheduler::DecodingSequences() const {
+  return static_cast<int>(
       std::ranges::count_if(active_, [](const auto& sequence) { return sequence->decoding(); }));
+}
+
+void Scheduler::ChooseDraftCount() {
+  const int batch = DecodingSequences();
   // No sequence's drafts may take the row of another's token.
   const int rows_each = std::min(options_.limits.rows, options_.limits.draws) / std::max(batch, 1);
-  const int wanted = controller_ ? controller_->Choose(batch) : options_.speculation.drafts;
-  draft_count_ = std::min(wanted, std::max(rows_each - 1, 0));
+  draft_count_ = std::min(wanted_drafts_, std::max(rows_each - 1, 0));
 }
 
 // Drafts make do with the pages that are free, and pre-empt nobody.
@@ -182,6 +191,7 @@ void Scheduler::NoteStart(const Sequence& sequence) {
 }
 
 void Scheduler::Commit(const StepResult& result, std::vector<Update>& updates) {
+  news_ = {.only_decodes = only_decodes()};
   for (const StepPlan::Entry& entry : plan_.entries()) {
     // The failure of a sibling ends it too.
     if (!entry.sequence->finished()) CommitEntry(entry, result, updates);
@@ -213,7 +223,7 @@ void Scheduler::CommitEntry(const StepPlan::Entry& entry, const StepResult& resu
   pager_.Share(sequence);
 
   if (has_output && entry.draws.count > 0) CountDrafts(sequence, entry.verified, *accepted);
-  if (controller_ && entry.decoding) controller_->NoteAccepted(*accepted);
+  if (entry.decoding) ++news_.runs[*accepted];
   residence.drafts.clear();
   if (entry.proposal >= 0) {
     const size_t count = plan_.step().drafts;

@@ -81,8 +81,13 @@ class Scheduler {
   // Whether that step runs nothing but each sequence's last token and its drafts.
   bool only_decodes() const;
   void Commit(const StepResult& result, std::vector<Update>& updates);
-  // After Commit(): how long the whole step took. The number of drafts follows from these times.
-  void NoteStepTime(double seconds);
+
+  // Whether the number of drafts follows from the news, which must then pass after every step.
+  bool adapts_drafts() const { return controller_.has_value(); }
+  // Of the last Commit(), if there has been one since the last call. `seconds` is the whole step's.
+  DraftNews TakeDraftNews(double seconds);
+  // This scheduler's news, or the sum over all that step together.
+  void AdaptDrafts(const DraftNews& news) { wanted_drafts_ = controller_->Follow(news); }
 
   SchedulerStats Stats() const;
 
@@ -90,6 +95,7 @@ class Scheduler {
   void GrowResidents();
   void FreeSomePages();
   bool DropStems();
+  int DecodingSequences() const;
   void ChooseDraftCount();
   bool Advance(Sequence& sequence);
   bool AddResidents();
@@ -111,7 +117,9 @@ class Scheduler {
   Pager pager_;
   StepPlan plan_;
   std::optional<DraftController> controller_;  // None if the count is fixed.
-  int draft_count_ = 0;                        // Of the step in hand.
+  DraftNews news_;
+  int wanted_drafts_ = 0;
+  int draft_count_ = 0;  // Of the step in hand.
   std::map<RequestId, ScheduledJob> jobs_;
   std::map<RequestId, ScheduledJob*> queue_;  // The jobs with choices that are not sequences yet.
   // Oldest first, and at most limits.ranges. Those that are not resident hold no pages.

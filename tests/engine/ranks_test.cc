@@ -4,7 +4,6 @@
 #include <latch>
 #include <numeric>
 
-#include "engine/local_engine.h"
 #include "engine/ranks/balancer.h"
 #include "rank_engines.h"
 #include "small_models.h"
@@ -49,12 +48,14 @@ TEST_F(RanksTest, AFrontAnswersAndCountsAsOneEngineDoes) {
   requests[1].logprobs = {.top = 2, .prompt_start = 3, .probes = {7}, .kept_sets = true};
   requests[1].sampling = {.top_k = 9, .logit_bias = {{7, 2}}};
   requests[2].stream = false;
-  const auto reference = Complete(*MakeEngine(options_), requests);
+  const auto lone = MakeEngine(options_);
+  const auto reference = Complete(*lone, requests);
   std::vector<int64_t> chosen(size_t{2} * 7);
   for (const auto& choices : reference) {
     const std::vector<ExpertId> ids = choices[0].trace->Flatten();
     for (size_t i = 0; i < ids.size(); ++i) ++chosen[i / 3 % 2 * 7 + ids[i]];
   }
+  EXPECT_EQ(lone->ExpertTokens(), chosen);
   const auto total = [](const auto& counts) { return std::reduce(counts.begin(), counts.end()); };
 
   for (const bool shared : {false, true}) {
@@ -119,6 +120,75 @@ TEST_F(RanksTest, AbortsAFullQueueAndTheFrontsEndReachTheRanks) {
   EXPECT_GT(aborted, 3 * kMaxChoices / 2);
 }
 
+TEST_F(RanksTest, AHoldAtTheFrontReachesEveryRank) {
+  for (const bool shared : {false, true}) {
+    std::latch ended(3);
+    std::atomic<int> tokens = 0;
+    const auto sink = [&](const Update& update) {
+      tokens += static_cast<int>(update.tokens.size());
+      if (update.finish) ended.count_down();
+    };
+    WithRanks({.ranks = 3, .expert_parallel = shared}, [&](Engine& front) {
+      front.HoldAdmission(true);
+      front.SubmitAll(std::vector(3, SmallRequest(5, 2)), sink);
+      usleep(200'000);
+      EXPECT_EQ(tokens, 0);
+      EXPECT_EQ(front.Stats().waiting, 3);
+      front.HoldAdmission(false);
+      ended.wait();
+    });
+    EXPECT_EQ(tokens, 3 * 2);
+  }
+}
+
+// GLM's draft layer has experts, which the two that make no drafts must still serve.
+TEST_F(RanksTest, OneRankDraftsWhileAnotherDoesNotAndAThirdIsHeld) {
+  const DummyModel glm(kSmallGlm);
+  EngineOptions options = glm.options();
+  std::vector requests = {SmallRequest(9, 40), SmallRequest(9, 2, 1), SmallRequest(9, 2, 2)};
+  for (Request& request : requests) request.sampling.seed = 1;
+  const auto reference = Complete(*MakeEngine(options), requests);
+  options.parallel = {.ranks = 3, .expert_parallel = true};
+  options.speculation = {.drafts = 2, .model_drafts = 2, .adaptive = false};
+  const RankEngines engines(options);
+  engines[2].HoldAdmission(true);
+  std::atomic<bool> drafting = true;
+  OnEachRank(3, [&](int rank) {
+    do {
+      const Completion got = Complete(engines[rank], {requests[rank]})[0][0];
+      const Completion& expected = reference[rank][0];
+      EXPECT_TRUE(got.tokens == expected.tokens && got.trace == expected.trace) << rank;
+      EXPECT_EQ(got.drafts.proposed > 0, rank == 0);
+    } while (rank == 1 && drafting);
+    if (rank != 0) return;
+    drafting = false;
+    EXPECT_EQ(engines[2].Stats().steps, 0);
+    engines[2].HoldAdmission(false);
+  });
+}
+
+// A probe finds that every draft is wrong, and the next is at least 32 steps away.
+TEST_F(RanksTest, RanksThatStepTogetherLearnTogetherWhetherDraftsPay) {
+  options_.speculation = {.drafts = 1, .proposer = [](auto, int) { return std::vector{8}; }};
+  Request request = SmallRequest(5, 12);
+  request.sampling.logit_bias = {{7, 100}};
+  for (const bool shared : {false, true}) {
+    options_.parallel = {.ranks = 2, .expert_parallel = shared};
+    const RankEngines engines(options_);
+    EXPECT_GT(Complete(engines[0], {request})[0][0].drafts.proposed, 0);
+    EXPECT_EQ(Complete(engines[1], {request})[0][0].drafts.proposed == 0, shared);
+  }
+}
+
+TEST_F(RanksTest, SlabsAreNoLargerThanAStepCanFill) {
+  options_.max_num_batched_tokens = 50;
+  for (const auto& [asked, capacity] : {std::pair{65'536, 64}, {20, 20}}) {
+    options_.parallel = {.ranks = 2, .expert_parallel = true};
+    options_.parallel.max_dispatch_tokens = asked;
+    EXPECT_EQ(RankEngines(options_)[0].info().shape.exchange.capacity, capacity);
+  }
+}
+
 TEST_F(RanksTest, RanksWithPortsOfTheirOwnDrawDifferentSeeds) {
   options_.seed = 1;
   options_.parallel.ranks = 2;
@@ -127,26 +197,41 @@ TEST_F(RanksTest, RanksWithPortsOfTheirOwnDrawDifferentSeeds) {
   EXPECT_FALSE(roll_out(engines[0]).tokens == roll_out(engines[1]).tokens);
 }
 
+// Like a device that was cut off, it does not throw.
+class WatchedTransport final : public Transport {
+ public:
+  WatchedTransport(Transport& inner, std::function<void(int)> after_hop)
+      : inner_(inner), after_hop_(std::move(after_hop)) {}
+
+  void Hop(std::span<const Transfer> transfers) override {
+    inner_.Hop(transfers);
+    after_hop_(++hops_);
+  }
+  void Stop() override {}
+
+ private:
+  Transport& inner_;
+  std::function<void(int)> after_hop_;
+  int hops_ = 0;
+};
+
 // Rank 1's step fails the group, hangs until the request has failed, and then yields a token.
 TEST_F(RanksTest, NothingIsCommittedOnceTheGroupHasFailed) {
-  const EngineInfo info = MakeEngine(options_)->info();
+  options_.parallel = {.ranks = 2, .expert_parallel = true};
   std::latch request_failed(1);
-  const DrawResult draw{.token = 1};
-  const std::vector<ExpertId> routes(size_t{5} * 2 * 3);
   const auto groups = MakeGroups(2);
-  const auto make = [&](int rank) {
-    const Forward forward = [&, rank](const Step&) -> StepResult {
-      if (rank == 1) {
-        groups[1]->Fail("cut off");
-        request_failed.wait();
-      }
-      return {.draws = {&draw, 1}, .routes = routes};
-    };
-    return MakeLocalEngine(info, {.rows = 8, .ranges = 1, .context = 64, .draws = 1}, forward,
-                           groups[rank]);
-  };
-  const auto second = make(1);
-  const auto front = MakeFront(make(0), groups[0]);
+  const auto transports = MakeThreadTransports(2);
+  WatchedTransport watched(*transports[1], [&](int hops) {
+    if (hops < 2 * 2 * 2) return;  // Two steps of two layers, there and back.
+    groups[1]->Fail("cut off");
+    request_failed.wait();
+  });
+  std::unique_ptr<Engine> front, second;
+  OnEachRank(2, [&](int rank) {
+    if (rank == 1) second = MakeRankEngine(options_, groups[1], &watched);
+    if (rank == 1) return;
+    front = MakeFront(MakeRankEngine(options_, groups[0], transports[0].get()), groups[0]);
+  });
   const std::jthread serving([&] { ServeFront(*second, *groups[1]); });
   EXPECT_EQ(Complete(*front, {SmallRequest(5, 1)})[0][0].tokens.size(), 1);
   const Completion failed = Complete(*front, {SmallRequest(5, 1)})[0][0];
@@ -174,6 +259,7 @@ TEST_F(RanksTest, RanksThatDifferAreRefusedByName) {
       {"--expert-placement", [&](Options& o) { o.parallel.expert_placement = placement; }},
       {"--max-num-seqs", [](Options& o) { o.max_num_seqs = 3; }},
       {"--speculative-config", [](Options& o) { o.speculation.drafts = 1; }},
+      {"adaptive", [](Options& o) { o.speculation.adaptive = false; }},
       {"--max-total-tokens", [](Options& o) { o.max_total_tokens = 0; }},  // Rank 1's own fault.
   };
   options_.quantization = "w4afp8";

@@ -129,7 +129,8 @@ class Harness {
     const StepResult result = model_.Run(step);
     if (spoiled_draw >= 0) model_.draws().at(spoiled_draw).token = kNoToken;
     scheduler_.Commit(result, updates_);
-    scheduler_.NoteStepTime(kFixedCost + static_cast<double>(step.tokens.size()));
+    const double seconds = kFixedCost + static_cast<double>(step.tokens.size());
+    if (scheduler_.adapts_drafts()) scheduler_.AdaptDrafts(scheduler_.TakeDraftNews(seconds));
     rows_ += static_cast<int>(step.tokens.size());
     ++steps_;
     Collect();

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <utility>
 
@@ -45,6 +46,7 @@ std::vector<Setting> SettingsOf(const EngineOptions& options, bool on_gpu,
       {"--max-dispatch-tokens", Text(parallel.max_dispatch_tokens)},
       {"--speculative-config's num_speculative_tokens", Text(options.speculation.drafts)},
       {"--speculative-config's num_model_steps", Text(options.speculation.model_drafts)},
+      {"--speculative-config's adaptive", Text(options.speculation.adaptive)},
       {"the hash of --expert-placement", Hash(HashExchange(shape.exchange))},
       {"--max-model-len", Text(options.max_model_len)},
       {"--max-num-seqs", Text(options.max_num_seqs)},
@@ -70,6 +72,9 @@ void AgreeOnModel(Group& group, const EngineOptions& options, bool on_gpu, Model
         PlanExchange(config.shape, parallel.expert_placement, TopologyOf(parallel), group.rank());
   }
   group.Agree(SettingsOf(options, on_gpu, config.shape));
+  // No step fills more, even when a graph pads it.
+  const auto most_rows = static_cast<int>(std::bit_ceil<unsigned>(StepRows(options, on_gpu)));
+  config.shape.exchange.capacity = std::min(config.shape.exchange.capacity, most_rows);
 }
 
 void AgreeOnPlan(Group& group, MemoryPlan& plan) {

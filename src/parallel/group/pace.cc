@@ -34,7 +34,11 @@ Round Pace::Next(const RankLoad& load, bool leaving) {
   }
   round.commands = commands_.Take(commands);
   // A command, such as to load weights, takes the time that it needs.
-  round.runs&& commands == 0 ? group_->StartStep() : group_->EndStep();
+  if (round.runs && commands == 0) {
+    group_->StartStep();
+  } else {
+    group_->EndStep();
+  }
   if (!round.runs && !round.last && commands == 0) {
     lockstep_ ? group_->RestTogether() : group_->Rest();
     group_->StartStep();
