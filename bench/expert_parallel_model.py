@@ -9,6 +9,7 @@ READ_RATE = 3.2e12  # Bytes a second, on an H100 SXM.
 FP8_RATE = 1.31e15  # Its sustained operations a second.
 GPUS_PER_NODE = 8
 DISPATCH_TOKENS = 1024
+STEP_TOKENS = 8192
 HEAD_DIM = 128
 # Bytes for each weight under w4afp8, with an fp32 scale for each 128.
 EXPERT_BYTES = 0.5 + 4 / 128
@@ -102,10 +103,13 @@ def weight_bytes(model: Model, gpus: int) -> float:
 
 
 def exchange_bytes(model: Model, gpus: int) -> float:
-    """Both stages' slabs, going and coming, and the experts' outputs at their most."""
+    """Both stages' slabs, going and coming; the experts' rows at their most; and a step's sums."""
     slots = (gpus // GPUS_PER_NODE + gpus) * DISPATCH_TOKENS
-    outputs = gpus * DISPATCH_TOKENS * min(model.top_k, model.held_experts(gpus))
-    return 2 * slots * model.trip_bytes + outputs * 2 * model.hidden
+    expert_rows = gpus * DISPATCH_TOKENS * min(model.top_k, model.held_experts(gpus))
+    fp8_row, bf16_row = DENSE_BYTES * model.hidden, 2 * model.hidden
+    return (
+        2 * slots * model.trip_bytes + expert_rows * (fp8_row + bf16_row) + STEP_TOKENS * bf16_row
+    )
 
 
 def compute_seconds(model: Model, gpus: int, batch: int, context: int) -> float:

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import math
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import httpx
 import numpy as np
 from harness import serve
 from parallel.launching import (
@@ -19,8 +21,12 @@ from parallel.launching import (
     roll_out_all,
     start,
 )
+from server.calls import wait_until
 
 HIDDEN, SCALE_BYTES, TOP_K, EXPERTS = 128, 4, 3, 8  # Of the embedded model under w4afp8.
+MOE_LAYERS, STEP_ROWS = 3, 512
+SOURCE_BYTES, SLAB_HEADER = 2, 16
+PACKET_HEADER = 14 + 20 + 32  # Ethernet, IP, and TCP with timestamps.
 ADDRESSES = ["10.0.0.1", "10.0.0.2"]
 TIMEOUT = 6
 # For unshare. UCX looks for devices in /sys, which shows those of the namespace that mounted it.
@@ -47,21 +53,39 @@ def second_namespace() -> Iterator[tuple[str, ...]]:
         yield there
 
 
-def link_bytes() -> int:
-    counters = json.loads(ip("-json -statistics link show wire"))[0]["stats64"]
-    return counters["rx"]["bytes"] + counters["tx"]["bytes"]
+def link_counters() -> np.ndarray:
+    """Bytes and packets."""
+    link = json.loads(ip("-json -statistics link show wire"))[0]["stats64"]
+    return np.array([link["rx"][key] + link["tx"][key] for key in ("bytes", "packets")])
 
 
-def check_bytes(url: str) -> None:
-    """Of one long prompt on the first node, which has the lower half of the experts."""
-    before = link_bytes()
-    ((_, _, trace),) = roll_out(url, 99, size=2000, max_tokens=1, n=1)
-    counted = link_bytes() - before
+def slab_bytes(urls: list[str]) -> int:
+    texts = (httpx.get(url + "/metrics", trust_env=False).text for url in urls)
+    return sum(int(float(text.split('{hop="rail"}')[1].split()[0])) for text in texts)
+
+
+def check_bytes(urls: list[str]) -> None:
+    """Of the first request: a long prompt on the node that has the lower half of the experts."""
+    rows = 2000
+    before = link_counters()
+    ((_, _, trace),) = roll_out(urls[0], 99, size=rows, max_tokens=1, n=1)
+    counted, packets = link_counters() - before
     routes = np.frombuffer(base64.b64decode(trace), np.int32).reshape(-1, TOP_K)
     slots = int((routes >= EXPERTS // 2).any(axis=1).sum())  # Of all layers.
-    formula = slots * (HIDDEN + SCALE_BYTES + 6 * TOP_K + 2 * HIDDEN)
-    print(f"{slots} slots: {formula} bytes by the formula, {counted} on the link")
-    assert formula < counted < 1.15 * formula
+    record = HIDDEN + SCALE_BYTES + 6 * TOP_K
+    formula = slots * (record + 2 * HIDDEN)
+    padding = slots * (16 * math.ceil((record + SOURCE_BYTES) / 16) - record)
+    # In each step and layer, every rank sends its rail a slab of records and one of replies.
+    headers = math.ceil(rows / STEP_ROWS) * MOE_LAYERS * len(urls) * 2 * SLAB_HEADER
+    wait_until(lambda: slab_bytes(urls) == formula + padding + headers)
+    rest = counted - formula - padding - headers - packets * PACKET_HEADER
+    print(
+        f"{counted} bytes on the link: {formula} by the formula for {slots} slots, {padding} of "
+        f"sources and padding, {headers} of slab headers, {packets * PACKET_HEADER} for {packets} "
+        f"packets, and {rest} of UCX's framing and the ranks' control messages"
+    )
+    assert rest > 0
+    assert counted < 1.15 * formula
 
 
 def main() -> None:
@@ -77,8 +101,8 @@ def main() -> None:
             start(*command, "--host", ADDRESSES[1], env=no_shared_memory, under=there) as second,
         ):
             urls = first.urls(2) + second.urls(2)
+            check_bytes(urls)
             assert roll_out_all(urls) == reference
-            check_bytes(urls[0])
             with open_request(urls[1], greedy) as endings:
                 ip("link set wire down", there)
                 cut = time.monotonic()
