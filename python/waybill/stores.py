@@ -76,6 +76,10 @@ class TraceStore(ABC):
     def _read(self, key: str) -> tuple[dict[str, Any], Trace]:
         for _ in range(_ATTEMPTS):
             record = self.record(key)
+            if record.get("debug_mode"):
+                raise TraceError(
+                    f"the trace {key!r} holds positions, not experts; record it without debug_mode"
+                )
             try:
                 ids = self._ids(key, record)
             except TraceError:

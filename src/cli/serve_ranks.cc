@@ -51,6 +51,7 @@ void RunRank(const ServerOptions& server, EngineOptions engine, bool port_each,
     Serve(server, std::move(engine), Hosting{make_engine, [&group] { WaitForEnd(*group); }});
   } else {
     engine.record_routes |= server.needs_routes();
+    engine.record_positions = server.needs_positions();
     const std::unique_ptr<Engine> own = make_engine(engine);
     ServeFront(*own, *group);
   }

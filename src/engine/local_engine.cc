@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/wire.h"
 #include "engine/admission.h"
 #include "engine/control/controller.h"
@@ -58,6 +59,18 @@ void CountStep(EngineStats& stats, const Step& step, bool only_decodes, double s
     stats.decode_rows += rows;
     stats.decode_seconds += seconds;
   }
+}
+
+// What the device would report if every choice of expert were the row's position, modulo 2^16.
+std::vector<ExpertId> PositionsAsRoutes(const Step& step, const DecoderShape& shape) {
+  std::vector<ExpertId> ids;
+  for (const Range& range : step.ranges) {
+    for (int row = 0; row < range.count; ++row) {
+      ids.insert(ids.end(), Product(shape.moe_layers, shape.top_k),
+                 static_cast<ExpertId>(range.first_position + row));
+    }
+  }
+  return ids;
 }
 
 class LocalEngine final : public Engine {
@@ -297,7 +310,12 @@ void LocalEngine::AdaptDrafts(double seconds, bool shared) {
 void LocalEngine::Commit(const Step& step, const StepResult& result, Clock::time_point planned) {
   const Clock::duration on_device = Clock::now() - planned;
   for (RequestId id : scheduler_.newly_started()) recipients_.NoteStart(id, planned);
-  scheduler_.Commit(result, updates_);
+  StepResult recorded = result;
+  std::vector<ExpertId> positions;
+  if (info_.options.record_positions) {
+    recorded.routes = positions = PositionsAsRoutes(step, info_.shape);
+  }
+  scheduler_.Commit(recorded, updates_);
   expert_counter_.Add(result.routes);
   const Clock::time_point now = Clock::now();
   const double seconds = Seconds(now - std::exchange(step_start_, now));

@@ -59,7 +59,8 @@ struct EngineOptions {
 
   // Of the seeds that are drawn for requests without one. If empty, they differ at every start.
   std::optional<uint64_t> seed;
-  bool record_routes = false;  // Lets requests ask for traces. Refused for a dense model.
+  bool record_routes = false;     // Lets requests ask for traces. Refused for a dense model.
+  bool record_positions = false;  // In place of experts, to check that rows line up with tokens.
   bool fp8_cache = false;
 };
 

@@ -94,9 +94,6 @@ ReplayConfig ParseReplayConfig(std::string_view json) {
         fmt::format("--routing-replay-config is not a JSON object; write, for example, '{}'",
                     R"({"enable_routing_replay": true, "local_store_dir": "./traces"})"));
   }
-  if (Flag(given, "debug_mode", false)) {
-    Refuse(given, "debug_mode", "waybill has no such mode, so leave it out");
-  }
   const ReplayConfig defaults;
   const StoreType type = ParseStoreType(given);
   return {
@@ -106,6 +103,7 @@ ReplayConfig ParseReplayConfig(std::string_view json) {
       .rdma_store_server = type == StoreType::kRdma ? Address(given, "rdma_store_server") : "",
       .only_last_turn = Flag(given, "only_last_turn", defaults.only_last_turn),
       .use_fused_put = Flag(given, "use_fused_put", defaults.use_fused_put),
+      .debug_mode = Flag(given, "debug_mode", defaults.debug_mode),
       .pad_to_max_len = Flag(given, "pad_to_max_len", defaults.pad_to_max_len),
       .routing_dtype = ParseDtype(given),
       .redis_url = type == StoreType::kRedis ? RedisAddress(given, "redis_url") : RedisUrl(),

@@ -30,6 +30,7 @@ struct ReplayConfig {
   std::string rdma_store_server;  // May hold a password.
   bool only_last_turn = false;
   bool use_fused_put = false;
+  bool debug_mode = false;  // Asks the engine for positions in place of experts.
 
   // Our own.
   bool pad_to_max_len = true;
@@ -57,7 +58,8 @@ struct RoutingShape {
   int experts = 0;              // Routed ones.
   int shared_experts = 0;
   int top_k = 0;
-  int max_model_len = 0;  // The rows of a padded trace.
+  int max_model_len = 0;   // The rows of a padded trace.
+  bool positions = false;  // Each id is its token's position, modulo 2^16, and no expert.
 };
 
 }  // namespace waybill

@@ -12,15 +12,16 @@
 #include "base/errors.h"
 #include "replay/layout.h"
 #include "replay/npy.h"
+#include "replay/rollout.h"
 
 namespace waybill {
 namespace {
 
-Trace CheckedRowsFrom(const Trace& trace, size_t start, int experts) {
+Trace CheckedRowsFrom(const Trace& trace, size_t start, const RoutingShape& shape) {
   Trace rows(trace.moe_layers(), trace.top_k());
   for (size_t row = start; row < trace.rows(); ++row) rows.Append(trace.Row(row));
   try {
-    CheckRoutes(rows, experts);
+    CheckRows(rows, start, shape);
   } catch (const Error& error) {
     throw Error(fmt::format("the routing trace is faulty: counting from token {}, {}", start,
                             error.what()));
@@ -51,7 +52,7 @@ std::string Spread(const Trace& trace, std::span<const int> places, size_t layer
 
 std::string EncodeTrace(const Trace& trace, size_t start, const RoutingShape& shape,
                         TraceEncoding encoding) {
-  const Trace rows = CheckedRowsFrom(trace, start, shape.experts);
+  const Trace rows = CheckedRowsFrom(trace, start, shape);
   if (encoding == TraceEncoding::kFastDeploy) {
     std::vector<int> in_order(rows.moe_layers());
     std::iota(in_order.begin(), in_order.end(), 0);
@@ -63,7 +64,7 @@ std::string EncodeTrace(const Trace& trace, size_t start, const RoutingShape& sh
   }
 
   // By the model, not by the ids at hand: a trainer's batch needs one type.
-  const bool narrow = shape.experts <= 256;
+  const bool narrow = shape.experts <= 256 && !shape.positions;
   const IdType type = narrow ? IdType{"uint8", "|u1", 1} : IdType{"uint16", "<u2", 2};
   const std::string bytes = narrow ? Spread<uint8_t>(rows, shape.moe_layers, layers)
                                    : Spread<uint16_t>(rows, shape.moe_layers, layers);

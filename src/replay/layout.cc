@@ -22,6 +22,7 @@ bool FollowsFastDeploy(const ReplayConfig& config) {
 
 IdType ChooseIdType(const ReplayConfig& config, const RoutingShape& shape) {
   if (FollowsFastDeploy(config)) {
+    if (shape.positions) return {"int64", "<i8", 8};
     if (config.routing_dtype == RoutingDtype::kInt32) return {"int32", "<i4", 4};
     if (shape.experts + shape.shared_experts < 255) return {"uint8", "|u1", 1};
   }
@@ -65,7 +66,8 @@ size_t StoreLayout::StoredRows(const Trace& trace) const {
 std::string StoreLayout::EncodeLayer(const Trace& trace, size_t moe_layer) const {
   if (id_type_.bytes == 1) return EncodeLayerAs<uint8_t>(trace, moe_layer);
   if (id_type_.bytes == 2) return EncodeLayerAs<uint16_t>(trace, moe_layer);
-  return EncodeLayerAs<int32_t>(trace, moe_layer);
+  if (id_type_.bytes == 4) return EncodeLayerAs<int32_t>(trace, moe_layer);
+  return EncodeLayerAs<int64_t>(trace, moe_layer);
 }
 
 size_t StoreLayout::PaddingBytes(const Trace& trace) const {
@@ -78,7 +80,7 @@ std::string StoreLayout::Metadata(const Rollout& rollout) const {
   for (const WeightVersionSpan& span : rollout.weight_versions) {
     versions.push_back({{"version", span.version}, {"start", span.start}, {"end", span.end}});
   }
-  const Json record = {
+  Json record = {
       {"format_version", kFormatVersion},
       {"id", rollout.id},
       {"choice", rollout.choice},
@@ -97,6 +99,7 @@ std::string StoreLayout::Metadata(const Rollout& rollout) const {
       {"weight_versions", std::move(versions)},
       {"token_ids", rollout.tokens},
   };
+  if (shape_.positions) record["debug_mode"] = true;
   return record.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 

@@ -78,6 +78,16 @@ void CheckRolloutId(const ReplayConfig& config, std::string_view field, std::str
   }
 }
 
+void CheckRows(const Trace& rows, size_t first_position, const RoutingShape& shape) {
+  if (!shape.positions) return CheckRoutes(rows, shape.experts);
+  for (size_t row = 0; row < rows.rows(); ++row) {
+    for (const ExpertId id : rows.Row(row)) {
+      if (id == static_cast<ExpertId>(first_position + row)) continue;
+      throw Error(fmt::format("token {} has the row of position {}", row, id));
+    }
+  }
+}
+
 std::string StoreKey(std::string_view id, int choice) {
   return choice == 0 ? std::string(id) : fmt::format("{}@{}", id, choice);
 }

@@ -32,6 +32,10 @@ struct Rollout {
 // only_last_turn, ends in ":<turn>:<segment>". Call it before doing any work for the request.
 void CheckRolloutId(const ReplayConfig& config, std::string_view field, std::string_view id);
 
+// Throws Error, naming the first bad cell, unless each holds what `shape` says. `rows` begin with
+// that of the token at `first_position`.
+void CheckRows(const Trace& rows, size_t first_position, const RoutingShape& shape);
+
 // Where a store keeps a choice: "<id>" for the first, "<id>@<choice>" for the others.
 std::string StoreKey(std::string_view id, int choice);
 

@@ -38,7 +38,7 @@ void CheckRollout(const Rollout& rollout, const RoutingShape& shape) {
                             trace.rows(), trace.moe_layers(), trace.top_k(), rollout.tokens.size(),
                             rollout.tokens.size(), shape.moe_layers.size(), shape.top_k));
   }
-  CheckRoutes(trace, shape.experts);
+  CheckRows(trace, 0, shape);
 }
 
 std::string Explain(const Rollout& rollout, std::string_view cause) {
@@ -170,7 +170,11 @@ void TraceWriter::Finish(const Ticket& ticket, std::optional<std::string> error)
     --counters_.queued;
     SetQueuedBytes(counters_.queued_bytes - ticket.bytes);
     ++(error ? counters_.failed : counters_.stored);
-    counters_.seconds += std::chrono::duration<double>(Clock::now() - ticket.submitted).count();
+    const double seconds = std::chrono::duration<double>(Clock::now() - ticket.submitted).count();
+    counters_.seconds += seconds;
+    for (size_t i = 0; i < counters_.within.size(); ++i) {
+      counters_.within[i] += seconds <= TraceWriterCounters::kSecondsBounds[i];
+    }
   }
   ticket.done(std::move(error));
 }

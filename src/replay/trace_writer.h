@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -21,6 +22,9 @@
 namespace waybill {
 
 struct TraceWriterCounters {
+  static constexpr std::array kSecondsBounds = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1,
+                                                0.25,  0.5,    1.0,   2.5,  10.0,  60.0};
+
   // Now: submitted, and neither stored nor failed yet.
   size_t queued = 0;
   size_t queued_bytes = 0;
@@ -30,6 +34,7 @@ struct TraceWriterCounters {
   uint64_t batches = 0;
   uint64_t retries = 0;
   double seconds = 0;  // From submission to the end, summed over the stored and the failed.
+  std::array<uint64_t, kSecondsBounds.size()> within{};  // How many of them met each bound.
 };
 
 // Checks finished traces and puts them into a store, on threads of its own. A thread takes as

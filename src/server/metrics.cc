@@ -6,6 +6,7 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -113,7 +114,17 @@ void AddTraces(Readings& out, const TraceWriterCounters& traces) {
   out.Counter("waybill:traces_failed_total", "Traces that could not be stored.", traces.failed);
   out.Counter("waybill:trace_batches_total", "Batches that those went in.", traces.batches);
   out.Counter("waybill:trace_retries_total", "Store operations repeated.", traces.retries);
-  out.Counter("waybill:trace_seconds_total", "Time from hand-over to outcome.", traces.seconds);
+
+  prometheus::MetricFamily& family =
+      out.families.emplace_back("waybill:trace_latency_seconds", "From hand-over to outcome.",
+                                prometheus::MetricType::Histogram);
+  prometheus::ClientMetric::Histogram& latency = family.metric.emplace_back().histogram;
+  latency.sample_count = traces.stored + traces.failed;
+  latency.sample_sum = traces.seconds;
+  for (size_t i = 0; i < traces.within.size(); ++i) {
+    latency.bucket.push_back({traces.within[i], TraceWriterCounters::kSecondsBounds[i]});
+  }
+  latency.bucket.push_back({latency.sample_count, std::numeric_limits<double>::infinity()});
 }
 
 }  // namespace

@@ -43,7 +43,8 @@ RoutingShape RoutingShapeOf(const EngineInfo& info) {
           .experts = info.shape.experts,
           .shared_experts = info.shared_experts,
           .top_k = info.shape.top_k,
-          .max_model_len = info.max_model_len};
+          .max_model_len = info.max_model_len,
+          .positions = info.options.record_positions};
 }
 
 ServedModel::ServedModel(ServerOptions options, const EngineInfo& info,

@@ -55,6 +55,8 @@ class Server {
 
   void Load(EngineOptions engine_options, const std::optional<Hosting>& hosting) {
     engine_options.record_routes |= options_.needs_routes();
+    engine_options.record_positions = options_.needs_positions();
+    if (options_.needs_positions()) spdlog::warn("debug_mode: traces hold positions, not experts");
     // First, so that a bad store or template does not wait for the weights.
     ProbeStore(options_.replay);
     auto chat_template = ChatTemplate::Load(engine_options.model, options_.chat_template);

@@ -45,6 +45,7 @@ struct ServerOptions {
   TraceEncoding routed_experts_format = TraceEncoding::kSglang;  // On the OpenAI routes.
 
   bool needs_routes() const { return replay.enable_routing_replay || return_routed_experts; }
+  bool needs_positions() const { return replay.enable_routing_replay && replay.debug_mode; }
 };
 
 // For a server that is a rank of a group.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/files.h"
@@ -27,7 +28,11 @@ Json ReadJsonIfPresent(const fs::path& path) {
 
 std::optional<TemplateSource> ReadIfPresent(const fs::path& path) {
   if (!IsPresent(path)) return std::nullopt;
-  return TemplateSource{ReadTextFile(path), path};
+  std::string text = ReadTextFile(path);
+  if (text.empty()) {
+    throw FileError(fmt::format("{} is empty; download it again, or remove it", path.string()));
+  }
+  return TemplateSource{std::move(text), path};
 }
 
 bool HasString(const Json& object, const char* key) {

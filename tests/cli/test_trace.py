@@ -103,6 +103,8 @@ def test_an_error_is_not_taken_for_a_difference(root, args, named):
         (".meta/a.json", b'"rows":', b'"rows":9', "contradicts"),
         (".meta/a.json", b'"stored_rows":', b'"stored_rows":99999999999999999', "layer_0"),
         (".meta/a.json", b'"top_k"', b'"k"', "top_k"),
+        (".meta/a.json", b'version":1', b'version":"1"', "not a trace's record"),
+        (".meta/a.json", b'"id"', b'"debug_mode":true,"id"', "debug_mode"),
     ],
 )
 def test_damage_is_named(root, tmp_path, file, old, new, named):

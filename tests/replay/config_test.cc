@@ -41,7 +41,7 @@ TEST(ReplayConfigTest, RefusesByName) {
       {R"({"ttl_seconds": -1})", "from 0 to 2147483647"},
       {R"({"ttl_seconds": 2147483648})", "from 0 to 2147483647"},
       {R"({"max_queued_bytes": 1.5})", "whole number"},
-      {R"({"debug_mode": true})", R"("debug_mode": true)"},
+      {R"({"debug_mode": 1})", R"("debug_mode": 1)"},
       {R"({"enable_routing_replay": "true"})", "use true or false"},
       {R"({"local_store_dir": 3})", R"("local_store_dir": 3)"},
       {R"({"local_store_dir": ""})", R"("local_store_dir": "")"},

@@ -60,7 +60,7 @@ def real_rows(record: dict, layers: np.ndarray) -> np.ndarray:
     assert layers.shape == (len(record["moe_layers"]), record["stored_rows"], record["top_k"])
     assert layers.dtype == record["dtype"]
     padding = layers[:, record["rows"] :]
-    assert (padding == {"int32": -1, "uint8": 255, "uint16": 65535}[record["dtype"]]).all()
+    assert (padding == {"uint8": 255, "uint16": 65535}.get(record["dtype"], -1)).all()
     return layers[:, : record["rows"]].swapaxes(0, 1)
 
 

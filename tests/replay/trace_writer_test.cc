@@ -79,6 +79,15 @@ TEST_F(TraceWriterTest, StoresNoWrongTrace) {
   EXPECT_EQ(writer.counters().retries, 0);
 }
 
+TEST_F(TraceWriterTest, InDebugModeStoresOnlyRowsThatHoldTheirPositions) {
+  RoutingShape shape = SmallShape();
+  shape.positions = true;
+  TraceWriter writer(config, shape);
+  EXPECT_EQ(Write(writer, MakeRollout("a", {0, 0, 0, 0, 1, 1, 1, 1})), std::nullopt);
+  EXPECT_THAT(Write(writer, MakeRollout("b", {0, 0, 0, 0, 1, 1, 1, 2})),
+              Optional(HasSubstr("token 1 has the row of position 2")));
+}
+
 TEST_F(TraceWriterTest, RetriesWhileTheTraceIsYoung) {
   config.retry_seconds = 600;
   std::atomic<int> failures = 3;

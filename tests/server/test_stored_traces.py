@@ -132,7 +132,11 @@ def test_a_failed_put_fails_its_request_alone(tmp_path):
         store.unlink()
         os.rename(tmp_path / "aside", store)
         assert_stored(store, "kept", complete(server, user="kept"))
-        assert metrics(server)["waybill:traces_stored_total"] == 1
+        now = metrics(server)
+    assert now["waybill:traces_stored_total"] == 1
+    buckets = [count for name, count in now.items() if "trace_latency_seconds_bucket" in name]
+    assert buckets == sorted(buckets) and buckets[-2] > 0
+    assert buckets[-1] == now["waybill:trace_latency_seconds_count"] == 3
 
 
 def test_shutdown_aborts_answers_and_stores_the_open_requests(tmp_path):

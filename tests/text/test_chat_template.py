@@ -187,6 +187,7 @@ def test_the_flag_is_a_file_or_a_text_and_wins(tmp_path):
     "files",
     [
         {"chat_template.jinja": "{% if %}"},
+        {"chat_template.jinja": ""},
         {"chat_template.jinja": "version https://git-lfs.github.com/spec/v1"},
         {"tokenizer_config.json": {"chat_template": 3}},
         {"tokenizer_config.json": {"chat_template": [{"name": "default"}]}},

@@ -37,8 +37,12 @@ std::string ReadArray(const fs::path& file, const std::vector<size_t>& shape, co
 }
 
 StoredTrace Read(const fs::path& folder, const nlohmann::json& record) {
-  if (record.at("format_version") != 1) {
+  if (record.at("format_version").get<int>() != 1) {
     throw FileError(fmt::format("{} has a newer format; update waybill", folder.string()));
+  }
+  if (record.contains("debug_mode")) {
+    throw FileError(fmt::format("{} holds positions, not experts; record it without debug_mode",
+                                folder.string()));
   }
   StoredTrace trace{.moe_layers = record.at("moe_layers").get<std::vector<int>>(),
                     .experts = record.at("num_experts").get<int>(),

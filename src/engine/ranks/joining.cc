@@ -55,6 +55,7 @@ std::vector<Setting> SettingsOf(const EngineOptions& options, bool on_gpu,
       {"--max-queued-requests", Text(options.max_queued_requests)},
       {"--enforce-eager", Text(!options.graphs)},
       {"routing replay", Text(options.record_routes)},
+      {"--routing-replay-config's debug_mode", Text(options.record_positions)},
   };
 }
 
