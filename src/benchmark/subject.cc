@@ -63,8 +63,10 @@ TokenId Subject::RandomToken(uint64_t key, int index) const {
 }
 
 ModelConfig ReadBenchModel(const EngineOptions& options, bool with_draft) {
-  return ReadModelConfig(
+  ModelConfig config = ReadModelConfig(
       options.model, ParseQuantization(options.quantization, options.quant_group_size), with_draft);
+  config.shape.fp8_cache = options.fp8_cache;
+  return config;
 }
 
 void SetLayers(ModelConfig& config, std::vector<bool> is_moe) {

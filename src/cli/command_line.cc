@@ -104,6 +104,10 @@ void AddModelFlags(CLI::App& app, CommandLine& line) {
                  "Quantizes at load: block_wise_fp8, wfp8afp8, w4afp8, wint8, wint4, ...");
   app.add_option("--quant-group-size", line.engine.quant_group_size,
                  "Inputs that share a scale in the experts' activations: 128, or -1 for all");
+  AddChoice(
+      app, "--kv-cache-dtype", line.engine.fp8_cache,
+      {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8", true}, {"fp8_e4m3", true}},
+      "The type of cached keys and values");
   app.add_option("--max-model-len,--context-length", line.engine.max_model_len,
                  "Tokens of a prompt and its output together")
       ->check(Between(1));

@@ -1,6 +1,6 @@
 // Every kernel of a step may start while the one before it still runs (programmatic dependent
-// launch). A kernel lets its successor start only from within AwaitPrevious(), so before that call
-// it may read weights, the step's table, and whatever was written two or more kernels ago.
+// launch). Until it calls AwaitPrevious() it may read weights and the step's table. It may also
+// read what was written two or more kernels ago, unless its predecessor calls LetSuccessorStart().
 #pragma once
 
 #include <cuda_runtime.h>
@@ -16,6 +16,9 @@ __device__ inline void AwaitPrevious() {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
 }
+
+// A short kernel cannot hide its successor's launch and first loads, unless they begin this early.
+__device__ inline void LetSuccessorStart() { cudaTriggerProgrammaticLaunchCompletion(); }
 
 struct LaunchShape {
   dim3 grid;

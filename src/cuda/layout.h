@@ -170,6 +170,9 @@ constexpr int kPageSlabBytes = kPageTokens * kSlabBytes;
 // The keys and values of one KV head in one page and layer.
 constexpr int HeadPageBytes(int padded_dim) { return 2 * kPageTokens * padded_dim * 2; }
 
+// Likewise in an FP8 cache, whose layout is in attention/fp8_page.cuh.
+constexpr int Fp8HeadPageBytes(int padded_dim) { return 2 * kPageTokens * (padded_dim + 4); }
+
 // The byte offset of an element within a head's keys, or within its values.
 constexpr int CacheOffset(int position, int element) {
   return element / 64 * kPageSlabBytes + Swizzled(position, element % 64 * 2);

@@ -35,11 +35,11 @@ struct RingControl {
   Task tasks[kMaxStages];  // Valid in the slot that holds a task's first stage.
 
   // The block's own, in shared memory. By all its threads, once.
-  __device__ static RingControl& Make(int consumer_warps) {
+  __device__ static RingControl& Make(int consumer_warps, int producers = 1) {
     __shared__ alignas(16) std::byte storage[sizeof(RingControl)];
     auto& control = *reinterpret_cast<RingControl*>(storage);
     if (threadIdx.x < kMaxStages) {
-      control.full[threadIdx.x].init(1);
+      control.full[threadIdx.x].init(producers);
       control.empty[threadIdx.x].init(consumer_warps);
       cutlass::arch::fence_view_async_shared();
     }

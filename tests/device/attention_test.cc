@@ -203,9 +203,19 @@ TEST_P(AttentionTest, HeadsOf80WithPartialInterleavedAndMagnifiedRope) {
   ExpectFormula(backend(), device(), shape, {.qk_norm = true});
 }
 
+TEST_P(AttentionTest, AnFp8CacheRoundsEachHeadOfEachPosition) {
+  for (const int head_dim : {128, 80, 16}) {
+    DecoderShape shape = Shape(48, 4, 2, head_dim, 8);
+    shape.fp8_cache = true;
+    ExpectFormula(backend(), device(), shape, {.qk_norm = true});
+  }
+}
+
 TEST_P(AttentionTest, StaleNanInPagesChangesNoBit) {
-  for (const int head_dim : {80, 64}) {
-    Rig rig(device(), Shape(48, 4, 2, head_dim, 8));
+  for (const auto& [head_dim, fp8] : {std::pair(80, false), {64, false}, {80, true}}) {
+    DecoderShape shape = Shape(48, 4, 2, head_dim, 8);
+    shape.fp8_cache = fp8;
+    Rig rig(device(), shape);
     rig.Poison(kNanToken);
     BindAttention(rig);
     const Rows clean = RunSchedule(rig, Prefill(1280), 0);

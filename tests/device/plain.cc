@@ -9,6 +9,7 @@
 
 #include "base/arithmetic.h"
 #include "quant/reference.h"
+#include "quant/rounding.h"
 
 namespace waybill {
 namespace {
@@ -103,6 +104,14 @@ Row AttendOneHead(const Row& query, std::span<const Rows> keys, std::span<const 
   return Rounded(output);
 }
 
+// The scale is the power of two that puts the peak between 128 and 256.
+void RoundForFp8Cache(std::span<double> head) {
+  const auto [least, most] = std::ranges::minmax(head);
+  if (least == 0 && most == 0) return;
+  const double scale = std::ldexp(1.0, std::ilogb(std::max(-least, most)) - 7);
+  for (double& x : head) x = FromE4m3(ToE4m3(static_cast<float>(x / scale))) * scale;
+}
+
 }  // namespace
 
 Row PlainFormulas::Embed(const Matrix& table, TokenId token) const {
@@ -120,6 +129,12 @@ Rows PlainFormulas::Attend(const AttentionBlock& block, const Rows& sequence,
     const Row input = Normalize(residual, block.norm);
     keys.push_back(SplitAndTurn(Project(block.qkv, 1, input), block.k_norm, keys.size()));
     values.push_back(Project(block.qkv, 2, input));
+    if (!shape_.fp8_cache) continue;
+    for (int head = 0; head < shape_.kv_heads; ++head) {
+      RoundForFp8Cache(keys.back()[head]);
+      RoundForFp8Cache(
+          std::span(values.back()).subspan(Product(head, shape_.head_dim), shape_.head_dim));
+    }
   }
   Rows added;
   for (const int position : positions) {

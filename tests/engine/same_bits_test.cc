@@ -301,19 +301,20 @@ class SameBitsTest : public BackendTest {
 
   // Ranks make a matrix twice as long, so only the model `spread` has those axes.
   static void Check(const std::string& quantization, int group_size = 0,
-                    std::string_view spread = "") {
+                    std::string_view spread = "", bool fp8_cache = false) {
     for (std::string_view config : {kSmallErnie, kSmallGlm}) {
-      CheckModel(config, quantization, group_size, config == spread);
+      CheckModel(config, quantization, group_size, config == spread, fp8_cache);
     }
   }
 
   static void CheckModel(std::string_view config, const std::string& quantization, int group_size,
-                         bool with_ranks) {
+                         bool with_ranks, bool fp8_cache = false) {
     const DummyModel model(config);
     EngineOptions options = model.options();
     options.device = on_gpu() ? DeviceChoice::kCuda : DeviceChoice::kCpu;
     options.quantization = quantization;
     options.quant_group_size = group_size;
+    options.fp8_cache = fp8_cache;
     RunMatrix(options, with_ranks, /*with_images=*/config == kSmallErnieVl,
               /*seed=*/config.size() + quantization.size() + group_size);
   }
@@ -354,7 +355,7 @@ TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", -1, kSmallErnie); }
 TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", 128, kSmallGlm); }
 TEST_P(SameBitsTest, Images) { CheckModel(kSmallErnieVl, "w4afp8", 128, /*with_ranks=*/true); }
 TEST_P(SameBitsTest, BlockWiseFp8) { Check("block_wise_fp8"); }
-TEST_P(SameBitsTest, Wfp8afp8) { Check("wfp8afp8"); }
+TEST_P(SameBitsTest, Wfp8afp8WithAnFp8Cache) { Check("wfp8afp8", 0, "", /*fp8_cache=*/true); }
 TEST_P(SameBitsTest, W4a8) { Check("w4a8"); }
 
 // On the embedded model, whose tokenizer lets it have stop strings.

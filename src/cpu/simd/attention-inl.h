@@ -8,6 +8,7 @@
 
 #include "cpu/simd/rows-inl.h"
 #include "cpu/simd/tile-inl.h"
+#include "quant/cache_scale.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace waybill::cpu::HWY_NAMESPACE {
@@ -46,26 +47,71 @@ inline void StoreHead(const float* head, int dim, int padded_dim, uint16_t* out)
   for (int i = 0; i < padded_dim; i += kLanes) StoreBf16(LoadAt(head, i, dim), out + i);
 }
 
+// Returns the head's scale.
+inline float StoreHead(const float* head, int dim, int padded_dim, uint8_t* out) {
+  const float scale = CacheScale(PeakOf(head, dim));
+  for (int i = 0; i < padded_dim; i += kLanes) {
+    const Floats rounded = RoundE4m3(hn::Mul(LoadAt(head, i, dim), Splat(1 / scale)));
+    hn::StoreU(hn::TruncateTo(kU8, EncodeE4m3(rounded)), kU8, out + i);
+  }
+  return scale;
+}
+
+// `Code` is the type of the cache's elements.
+template <class Code>
+void StoreKeyAndValue(const AttentionRow& row, const float* key, const float* value,
+                      std::byte* head) {
+  const int dim = row.shape.head_dim;
+  const int slot = row.position % kPageTokens;
+  auto* stored = reinterpret_cast<Code*>(head);
+  Code codes[kMaxHeadDim];
+  const auto store_key = [&] { return StoreHead(key, dim, row.cache.padded_dim(), codes); };
+  const auto store_value = [&] {
+    return StoreHead(value, dim, row.cache.padded_dim(), stored + row.cache.ValueIndex(slot, 0));
+  };
+  if constexpr (sizeof(Code) == 1) {
+    float* scales = row.cache.Scales(head);
+    std::fill_n(scales + PageLayout::KeyIndex(slot, 0), 2, store_key());
+    scales[2 * kPageTokens + slot] = store_value();
+  } else {
+    store_key();
+    store_value();
+  }
+  for (int i = 0; i < dim; i += 2)
+    std::copy_n(codes + i, 2, stored + PageLayout::KeyIndex(slot, i));
+}
+
+// Writes a head of an FP8 cache as a bf16 cache would hold it.
+HWY_NOINLINE inline void WidenHead(const PageLayout& cache, std::byte* head, uint16_t* out) {
+  const auto* codes = reinterpret_cast<const uint8_t*>(head);
+  const float* scales = cache.Scales(head);
+  const auto widen = [&](int i, Floats scale) HWY_ATTR {
+    const Words top_bytes = hn::ShiftLeft<24>(hn::PromoteTo(kU32, hn::LoadU(kU8, codes + i)));
+    StoreBf16(hn::Mul(DecodeE4m3(top_bytes), scale), out + i);
+  };
+  for (int i = 0; i < cache.key_elements(); i += kLanes) {
+    widen(i, hn::LoadU(kF32, scales + i % (2 * kPageTokens)));
+  }
+  for (int slot = 0; slot < kPageTokens; ++slot) {
+    for (int i = 0; i < cache.padded_dim(); i += kLanes) {
+      widen(cache.ValueIndex(slot, i), Splat(scales[2 * kPageTokens + slot]));
+    }
+  }
+}
+
 inline void AppendToCache(const AttentionRow& row, const float* turns) {
   const DecoderShape& shape = row.shape;
   const int dim = shape.head_dim;
-  const int padded_dim = row.cache.padded_dim();
   const PageId page = row.pages[row.position / kPageTokens];
-  const int slot = row.position % kPageTokens;
   for (int head = 0; head < shape.heads; ++head) {
     PrepareHead(shape, row.block.q_norm, turns, row.qkv + Product(head, dim));
   }
   for (int head = 0; head < shape.kv_heads; ++head) {
     float* key = row.qkv + Product(shape.heads + head, dim);
     PrepareHead(shape, row.block.k_norm, turns, key);
-    uint16_t codes[kMaxHeadDim];
-    StoreHead(key, dim, padded_dim, codes);
-    uint32_t* column = row.cache.Keys(page, row.block.layer, head) + slot;
-    for (int i = 0; i < dim; i += 2) {
-      std::memcpy(column + Product(i / 2, kPanelWidth), codes + i, sizeof(uint32_t));
-    }
-    StoreHead(key + Product(shape.kv_heads, dim), dim, padded_dim,
-              row.cache.Values(page, row.block.layer, head) + Product(slot, padded_dim));
+    const auto store = shape.fp8_cache ? StoreKeyAndValue<uint8_t> : StoreKeyAndValue<uint16_t>;
+    store(row, key, key + Product(shape.kv_heads, dim),
+          row.cache.Head(page, row.block.layer, head));
   }
 }
 
@@ -172,17 +218,20 @@ void WalkPages(const AttentionRow& row, int kv_head, int heads, QueryState* stat
     if (heads < kHeads) return WalkPages<kHeads - 1>(row, kv_head, heads, states);
   }
   const int padded_dim = row.cache.padded_dim();
+  HWY_ALIGN uint16_t widened[2 * kPageTokens * kMaxHeadDim];
   for (int first = 0; first <= row.position; first += kPageTokens) {
     const PageId page = row.pages[first / kPageTokens];
     const int begin = first == 0 ? row.block.first_key : 0;
     const int end = std::min(kPageTokens, row.position + 1 - first);
-    ScoreKeys<kHeads>(row.cache.Keys(page, row.block.layer, kv_head), row.shape.head_dim, states);
+    std::byte* stored = row.cache.Head(page, row.block.layer, kv_head);
+    if (row.shape.fp8_cache) WidenHead(row.cache, stored, widened);
+    const uint16_t* head = row.shape.fp8_cache ? widened : reinterpret_cast<uint16_t*>(stored);
+    ScoreKeys<kHeads>(reinterpret_cast<const uint32_t*>(head), row.shape.head_dim, states);
     HWY_UNROLL(1)
     for (int h = 0; h < kHeads; ++h) {
       states[h].Weigh(begin, end, row.shape.attention_scale, padded_dim);
     }
-    AddValues<kHeads>(row.cache.Values(page, row.block.layer, kv_head), begin, end, padded_dim,
-                      states);
+    AddValues<kHeads>(head + row.cache.key_elements(), begin, end, padded_dim, states);
   }
 }
 

@@ -24,6 +24,7 @@ constexpr hn::ScalableTag<float> kF32;
 constexpr hn::ScalableTag<int32_t> kI32;
 constexpr hn::ScalableTag<uint32_t> kU32;
 constexpr hn::Rebind<uint16_t, decltype(kU32)> kU16;  // As many lanes, in a narrower vector.
+constexpr hn::Rebind<uint8_t, decltype(kU32)> kU8;
 constexpr int kLanes = hn::MaxLanes(kF32);
 
 using Floats = hn::Vec<decltype(kF32)>;

@@ -1,74 +1,11 @@
 #include "cuda/attention/attention.h"
+#include "cuda/attention/feed.cuh"
 #include "cuda/attention/fold.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/pipeline.cuh"
 
 namespace waybill::cuda {
 namespace {
-
-struct HeadTask {
-  AttentionTask task;  // No queries: no work is left.
-  int kv_head;
-};
-
-template <int kDim, int kWarpgroups>
-struct Pipeline {
-  static constexpr int kStages = 3 * kWarpgroups * kMaxHeadDim / kDim;
-  static constexpr int kStageBytes = HeadPageBytes(kDim);
-  using Control = RingControl<HeadTask, kStages>;
-
-  __device__ static std::byte* Keys(int slot) {
-    extern __shared__ __align__(1024) std::byte memory[];
-    return memory + slot * kStageBytes;
-  }
-  __device__ static std::byte* Values(int slot) { return Keys(slot) + kStageBytes / 2; }
-};
-
-// Beyond the last key a page may hold NaN. Scores there are masked, but values are multiplied by
-// zero, so zeros are loaded in their place.
-template <int kDim>
-__device__ void FetchPage(const AttentionArguments& a, const std::byte* page, int keys,
-                          std::byte* stage, cutlass::arch::ClusterTransactionBarrier* full) {
-  constexpr int kBytes = HeadPageBytes(kDim);
-  if (keys >= kPageTokens) {
-    full->arrive_and_expect_tx(kBytes);
-    return BulkCopy(stage, page, kBytes, full, a.reads_once);
-  }
-  const int filled = keys * kSlabBytes;
-  full->arrive_and_expect_tx(kBytes / 2 + kDim / 64 * filled);
-#pragma unroll 1
-  for (int slab = 0; slab < kBytes; slab += kPageSlabBytes) {
-    BulkCopy(stage + slab, page + slab, filled, full);
-    if (slab >= kBytes / 2) BulkCopy(stage + slab + filled, a.zeros, kPageSlabBytes - filled, full);
-  }
-}
-
-template <int kDim, class P>
-__device__ void Produce(const AttentionArguments& a, typename P::Control& control) {
-  const int tasks = a.table.counts->attention_tasks * a.heads.kv_count;
-  Ring ring = Ring::ForProducer();
-  for (int number = blockIdx.x; number < tasks; number = NextTask(a.tickets, tasks)) {
-    HeadTask own = {a.table.attention_tasks[number / a.heads.kv_count], number % a.heads.kv_count};
-    AttentionTask& task = own.task;
-    if (a.positions_in_rows) {
-      task.first_position = a.table.rows[task.first_row].position;
-      task.end_page = min(task.end_page, task.first_position / kPageTokens + 1);
-    }
-    const int keys = task.first_position + CeilDiv(task.end_query, a.heads.group());
-#pragma unroll 1
-    for (int page = task.first_page; page < task.end_page; ++page, ring = ring.Next(P::kStages)) {
-      const std::byte* source =
-          a.cache.HeadPage(a.table.pages[task.page_table + page], own.kv_head, kDim);
-      // Pages of earlier steps load while the previous kernel still runs.
-      if ((page + 1) * kPageTokens > task.first_position) cudaGridDependencySynchronize();
-      control.empty[ring.slot].wait(ring.phase);
-      if (page == task.first_page) control.tasks[ring.slot] = own;
-      FetchPage<kDim>(a, source, keys - page * kPageTokens, P::Keys(ring.slot),
-                      &control.full[ring.slot]);
-    }
-  }
-  control.Close(ring);
-}
 
 // d (+)= a x b, where b is a page's keys (kMajor K) or its values (kMajor MN).
 template <gmma::Major kMajor, int kWords, int kCount>
@@ -218,7 +155,7 @@ __device__ void RunTask(const AttentionArguments& a, const HeadTask& own,
       segment.Absorb(scores, scale, weights, out);
       Multiply<gmma::Major::MN>(weights, P::Values(ring.slot), out, page > first);
       control.Release(ring.slot);
-      ring = ring.Next(P::kStages);
+      ring = ring.Next(P::Stages(a.heads));
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -254,7 +191,8 @@ template <int kDim, int kWarpgroups>
 __global__ __launch_bounds__((kWarpgroups + 1) * kWarpgroup, 3 - kWarpgroups) void AttendKernel(
     const __grid_constant__ AttentionArguments a) {
   using P = Pipeline<kDim, kWarpgroups>;
-  auto& control = P::Control::Make(4 * kWarpgroups);
+  auto& control = P::Control::Make(4 * kWarpgroups, a.heads.fp8 ? kWideningWarps : 1);
+  auto& stored = P::Fp8Control::Make(kWideningWarps);
   if (WarpIndex() < 4 * kWarpgroups) {
     cutlass::arch::warpgroup_reg_alloc<kWarpgroups == 1 ? 224 : 232>();
     AwaitPrevious();
@@ -266,7 +204,12 @@ __global__ __launch_bounds__((kWarpgroups + 1) * kWarpgroup, 3 - kWarpgroups) vo
     }
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kWarpgroups == 1 ? 32 : 40>();
-    if (threadIdx.x == kWarpgroups * kWarpgroup) Produce<kDim, P>(a, control);
+    if (WarpIndex() > 4 * kWarpgroups) {
+      if (a.heads.fp8) WidenPages<kDim, P>(stored, control);
+    } else if (Lane() == 0) {
+      if (a.heads.fp8) return LoadPages<kDim>(a, stored, P::kFp8Stages, P::Stored);
+      LoadPages<kDim>(a, control, P::kStages, P::Keys);
+    }
   }
 }
 
@@ -275,7 +218,7 @@ void LaunchAttend(const AttentionArguments& a, int multiprocessors, cudaStream_t
   using P = Pipeline<kDim, kWarpgroups>;
   Launch(AttendKernel<kDim, kWarpgroups>,
          {dim3(multiprocessors * (3 - kWarpgroups)), dim3((kWarpgroups + 1) * kWarpgroup),
-          Product(P::kStages, P::kStageBytes)},
+          P::SharedBytes(a.heads)},
          stream, a);
 }
 

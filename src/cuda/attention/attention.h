@@ -19,27 +19,32 @@ constexpr int kQueriesPerWarpgroup = 64;
 
 struct Heads {
   int count, kv_count, dim;
+  bool fp8;  // Whether the cache is.
 
   constexpr int group() const { return count / kv_count; }
   constexpr int width() const { return count * dim; }
   constexpr int projected_width() const { return (count + 2 * kv_count) * dim; }
   constexpr int padded_dim() const { return PaddedHeadDim(dim); }
+  constexpr int page_bytes() const {
+    return fp8 ? Fp8HeadPageBytes(padded_dim()) : HeadPageBytes(padded_dim());
+  }
 };
 
 inline Heads HeadsOf(const DecoderShape& shape) {
-  return {shape.heads, shape.kv_heads, shape.head_dim};
+  return {shape.heads, shape.kv_heads, shape.head_dim, shape.fp8_cache};
 }
 
 constexpr size_t LayerPageBytes(const Heads& heads) {
-  return Product(heads.kv_count, HeadPageBytes(heads.padded_dim()));
+  return Product(heads.kv_count, heads.page_bytes());
 }
 
 struct LayerCache {
   std::byte* first_page;
   size_t page_stride;
+  int head_stride;
 
-  constexpr std::byte* HeadPage(PageId page, int kv_head, int padded_dim) const {
-    return first_page + page * page_stride + Product(kv_head, HeadPageBytes(padded_dim));
+  constexpr std::byte* HeadPage(PageId page, int kv_head) const {
+    return first_page + page * page_stride + Product(kv_head, head_stride);
   }
 };
 

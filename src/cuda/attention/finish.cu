@@ -54,6 +54,7 @@ __device__ PackedPieceOf<kCount> FoldSegments(const AttentionArguments& a, const
 // The grid is rows by runs of groups.
 __global__ __launch_bounds__(4 * kWarp) void FinishGroupsKernel(
     const __grid_constant__ AttentionArguments a) {
+  LetSuccessorStart();
   const int row = blockIdx.x;
   const int piece = blockIdx.y * blockDim.x + threadIdx.x;
   if (row >= a.table.counts->rows) return AwaitPrevious();
@@ -72,6 +73,7 @@ __global__ __launch_bounds__(4 * kWarp) void FinishGroupsKernel(
 // A block for each row.
 __global__ __launch_bounds__(kMaxRowThreads) void FinishRowKernel(
     const __grid_constant__ AttentionArguments a) {
+  LetSuccessorStart();
   const int row = blockIdx.x;
   if (row >= a.table.counts->rows) return AwaitPrevious();
   const RowInfo info = a.table.rows[row];

@@ -1,4 +1,5 @@
 #include "cuda/attention/attention.h"
+#include "cuda/attention/fp8_page.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 
@@ -48,15 +49,22 @@ struct Recipe {
   }
 };
 
+// By a whole warp.
 __device__ void StoreInCache(const AttentionArguments& a, const RowInfo& info, int kv_head,
                              bool is_value, uint2 four) {
   const int padded_dim = a.heads.padded_dim();
-  std::byte* head = a.cache.HeadPage(info.page, kv_head, padded_dim) +
-                    (is_value ? HeadPageBytes(padded_dim) / 2 : 0);
-  *reinterpret_cast<uint2*>(head + CacheOffset(info.position % kPageTokens, Lane() * 4)) = four;
+  std::byte* head = a.cache.HeadPage(info.page, kv_head);
   // A key that is never written gets no weight, but its value must not be NaN.
-  if (a.first_key == 1 && info.position == 1) {
-    *reinterpret_cast<uint2*>(head + CacheOffset(0, Lane() * 4)) = {};
+  const int stores = a.first_key == 1 && info.position == 1 ? 2 : 1;
+#pragma unroll 1
+  for (int i = 0; i < stores; ++i, four = {}) {
+    const int slot = info.position % kPageTokens - i;
+    if (a.heads.fp8) {
+      StoreFp8Row(four, head, (is_value ? kPageTokens : 0) + slot, padded_dim);
+    } else if (Lane() * 4 < padded_dim) {
+      std::byte* half = head + (is_value ? HeadPageBytes(padded_dim) / 2 : 0);
+      *reinterpret_cast<uint2*>(half + CacheOffset(slot, Lane() * 4)) = four;
+    }
   }
 }
 
@@ -64,6 +72,7 @@ __device__ void StoreInCache(const AttentionArguments& a, const RowInfo& info, i
 template <int kHeads>
 __global__ __launch_bounds__(kWarps* kWarp) void PrepareKernel(
     const __grid_constant__ AttentionArguments a) {
+  LetSuccessorStart();
   const Heads& heads = a.heads;
   const int row = blockIdx.x;
   const int query_runs = CeilDiv(heads.count, kHeads);
@@ -94,12 +103,12 @@ __global__ __launch_bounds__(kWarps* kWarp) void PrepareKernel(
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
     const uint2 four = recipe.Apply(a, x[h]);
-    if (first + h >= end || Lane() * 4 >= heads.padded_dim()) continue;
-    if (is_query) {
+    if (first + h >= end) break;
+    if (!is_query) {
+      StoreInCache(a, info, first + h, is_value, four);
+    } else if (Lane() * 4 < heads.padded_dim()) {
       Bf16* query = a.queries + (Product(row, heads.count) + first + h) * heads.padded_dim();
       reinterpret_cast<uint2*>(query)[Lane()] = four;
-    } else {
-      StoreInCache(a, info, first + h, is_value, four);
     }
   }
 }

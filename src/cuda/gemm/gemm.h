@@ -42,7 +42,6 @@ struct Gemm {
   RowGroups groups;
   GemmOutput output;
   Needs needs = Needs::kRows;
-  int once_shares = 1;
   unsigned* tickets = nullptr;  // Zero, left zero, and not used by a kernel that may overlap.
 };
 

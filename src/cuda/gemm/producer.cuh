@@ -64,7 +64,7 @@ __device__ TileSource FindTile(const Problem& p, const MatrixIndex* index, int n
   const size_t block = Product((m * p.panels + panel) / kBlockPanels, p.slabs);
   return {{own.first_row + done, min(width, own.rows - done), panel},
           p.gemm.weights.data + block * BlockBytes(V::kWeight),
-          shares <= p.gemm.once_shares};
+          shares == 1};
 }
 
 // Loads one tile's slabs in order. A narrow tile runs as fast as one thread can issue its copies,

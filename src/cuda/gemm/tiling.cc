@@ -69,7 +69,7 @@ Tiling ShortTiling(const Gemm& gemm, int multiprocessors) {
   const int tiles = CountTiles(gemm, kShort, tokens);
   const int blocks_each = std::min(CeilDiv(tiles, multiprocessors), 3);
   // Shared and routed experts must fit side by side.
-  const int budget = grouped ? 44 : (blocks_each < 3 ? 100 : 73);
+  const int budget = grouped ? 44 : (blocks_each < 3 ? 112 : 73);
   return Fill(gemm, kShort, tokens, std::min(tiles, blocks_each * multiprocessors), budget * kKiB);
 }
 
@@ -86,7 +86,10 @@ Tiling ChooseTiling(const Gemm& gemm, int multiprocessors) {
   // With more than a block to an SM, short tiles wait on L2.
   if (shape.count == 1 && MeanRows(gemm) >= 128 && short_tiling.blocks > multiprocessors &&
       HasTile(TileKind::kMedium, shape.scheme)) {
-    return Fill(gemm, TileKind::kMedium, kStagedTokens, multiprocessors, kWholeMultiprocessor);
+    const bool narrow = CountTiles(gemm, TileKind::kMedium, 64) <= 100;
+    const int tokens = narrow ? 64 : 128;
+    const int blocks = std::min(CountTiles(gemm, TileKind::kMedium, tokens), multiprocessors);
+    return Fill(gemm, TileKind::kMedium, tokens, blocks, 226 * kKiB);
   }
   return short_tiling;
 }

@@ -39,7 +39,7 @@ constexpr int MinTileTokens(TileKind tile) {
 
 constexpr int MaxTileTokens(TileKind tile, const Scheme& scheme) {
   if (tile == TileKind::kShort) return ExpandsWeights(scheme) ? 32 : 64;
-  if (tile == TileKind::kMedium) return ExpandsWeights(scheme) ? 256 : 64;
+  if (tile == TileKind::kMedium) return ExpandsWeights(scheme) ? 256 : 128;
   return WidensWeights(scheme) ? 64 : 128;
 }
 

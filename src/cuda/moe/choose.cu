@@ -107,8 +107,7 @@ __global__ __launch_bounds__(kMaxRowThreads) void ChooseKernel(
 
 void ChooseExperts(const RouteArguments& arguments, int rows, cudaStream_t stream) {
   const int hidden = arguments.residual.hidden;
-  const bool small =
-      WantsSmallPieces(rows, hidden, arguments.expert_rows.input.scheme) && rows <= 0;
+  const bool small = WantsSmallPieces(rows, hidden, arguments.expert_rows.input.scheme);
   Launch(small ? ChooseKernel<kSmallPiece> : ChooseKernel<kPieceSize>,
          {dim3(rows), dim3(ThreadsForRow(hidden, small ? kSmallPiece : kPieceSize)),
           Product(4, arguments.experts(), sizeof(float))},

@@ -73,6 +73,7 @@ template <int kSize>
 __global__ __launch_bounds__(kMaxRowThreads) void NormalizeKernel(
     const __grid_constant__ NormalizeArguments a) {
   __shared__ CombineShared shared;
+  LetSuccessorStart();
   const Residual& residual = a.residual;
   const ExpertOutputs& experts = residual.pending_experts;
   const int out_row = blockIdx.x;
@@ -103,7 +104,7 @@ size_t CombineSharedBytes(int hidden, int top_k) {
 
 void Normalize(const NormalizeArguments& arguments, int rows, cudaStream_t stream) {
   const Residual& residual = arguments.residual;
-  const bool small = WantsSmallPieces(rows, residual.hidden, arguments.out.scheme) && rows <= 0;
+  const bool small = WantsSmallPieces(rows, residual.hidden, arguments.out.scheme);
   Launch(small ? NormalizeKernel<kSmallPiece> : NormalizeKernel<kPieceSize>,
          {dim3(rows), dim3(ThreadsForRow(residual.hidden, small ? kSmallPiece : kPieceSize)),
           CombineSharedBytes(residual.hidden, residual.pending_experts.top_k)},

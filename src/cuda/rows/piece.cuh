@@ -24,7 +24,7 @@ constexpr int ThreadsForRow(int width, int size = kPieceSize) {
 
 // A rotation must lie within a warp.
 constexpr bool WantsSmallPieces(int rows, int width, const Scheme& scheme) {
-  return rows <= 256 && scheme.rotation <= kWarp * kSmallPiece &&
+  return rows <= 64 && scheme.rotation <= kWarp * kSmallPiece &&
          PiecesOf(width, kSmallPiece) <= kMaxRowThreads;
 }
 
@@ -96,10 +96,13 @@ __device__ float RotateAndMeasure(PieceOf<kSize>& piece, const Scheme& scheme) {
 
 template <int kSize>
 __device__ float GroupPeak(float peak) {
-  if (kGroupSize / kSize == kWarp) return WarpPeak(peak);
+  if constexpr (kGroupSize / kSize == kWarp) {
+    peak = WarpPeak(peak);
+  } else {
 #pragma unroll
-  for (int mask = 1; mask < kGroupSize / kSize; mask *= 2) {
-    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, mask));
+    for (int mask = 1; mask < kGroupSize / kSize; mask *= 2) {
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, mask));
+    }
   }
   return peak;
 }

@@ -11,12 +11,10 @@ namespace {
 template <int kSize>
 __global__ __launch_bounds__(kMaxRowThreads) void QuantizeHiddenKernel(
     const __grid_constant__ QuantizeHiddenArguments a, int part_width) {
+  LetSuccessorStart();  // The down projection reads only weights, and counts that are older still.
   const bool routed = a.places != nullptr;
   int row = routed ? __ldcg(a.places + blockIdx.x * a.top_k + blockIdx.y) : blockIdx.x;
   if (!routed && row >= a.table.counts->rows) row = -1;
-  // The down projection reads nothing of the last kernel's before its own wait, so its weights can
-  // load as soon as there is room.
-  cudaTriggerProgrammaticLaunchCompletion();
   AwaitPrevious();
   if (row < 0) return;
   const int width = a.out.groups * kGroupSize;

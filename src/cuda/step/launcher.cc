@@ -57,7 +57,6 @@ void Launcher::MultiplyDense(const Linear& linear, Bf16* out) {
                        .most_each = rows_.count,
                        .expected_total = rows_.count},
             .output = {.values = out, .bias = linear.bias.data},
-            .once_shares = 1,
             .tickets = NextTickets()},
            context_.multiprocessors, stream_);
 }
@@ -90,7 +89,8 @@ AttentionArguments Launcher::PrepareAttention(const AttentionBlock& block) {
       .positions_in_rows = rows_.drafted,
       .first_key = block.first_key,
       .heads = heads,
-      .cache = {context_.cache + block.layer * LayerPageBytes(heads), PageBytes(shape_)},
+      .cache = {context_.cache + block.layer * LayerPageBytes(heads), PageBytes(shape_),
+                heads.page_bytes()},
       .qkv = scratch_.dense_output,
       .q_norm = block.q_norm.data,
       .k_norm = block.k_norm.data,
@@ -102,7 +102,7 @@ AttentionArguments Launcher::PrepareAttention(const AttentionBlock& block) {
       .scale = shape_.attention_scale,
       .zeros = scratch_.zeros,
       .tickets = NextTickets(),
-      .reads_once = rows_.attention_warpgroups == 1 && 1 == 1,
+      .reads_once = rows_.attention_warpgroups == 1,
       .partial_outputs = scratch_.partial_outputs,
       .partial_totals = scratch_.partial_totals,
       .outputs = scratch_.attention_outputs,
