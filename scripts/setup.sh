@@ -6,6 +6,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 environments=${WAYBILL_ENV_DIR:-$root/.env}
 preset=${WAYBILL_PRESET:-release}
 build_dir=$root/build/$preset
+jobs=${WAYBILL_JOBS:-$(nproc)}
 
 fail() {
   printf 'waybill: %s\n' "$1" >&2
@@ -90,7 +91,7 @@ run_build() {
     with_toolchain cmake -S "$root" --preset "$preset" --fresh --log-level=NOTICE >&2
     cp "$WAYBILL_PREFIX/.installed" "$build_dir/.configured"
   fi
-  with_toolchain ninja -C "$build_dir" -j "${WAYBILL_JOBS:-$(nproc)}" "$@" |
+  with_toolchain ninja -C "$build_dir" -j "$jobs" "$@" |
     sed -u -e '/^ninja: \(no work to do\|Entering directory\)/d' -e '/Re-checking globbed/d' >&2
 }
 
