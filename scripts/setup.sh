@@ -58,6 +58,10 @@ installed_nvcc() {
   done
 }
 
+has_nvidia_driver() {
+  [[ -e /dev/nvidiactl ]]
+}
+
 use_build_environment() {
   local nvcc toolkit=()
   nvcc=$(installed_nvcc)
@@ -65,9 +69,12 @@ use_build_environment() {
   if [[ -n $nvcc && $("$nvcc" --version) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] < 13)); then
     nvcc=
   fi
-  if [[ -z $nvcc && -e /dev/nvidiactl ]]; then
-    toolkit=(cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-cudart-static cuda-cccl cuda-driver-dev)
-    nvcc=$environments/build/bin/nvcc
+  if has_nvidia_driver; then
+    toolkit=(cuda-version=13.0 nccl) # Loaded at run time, from the program's library path.
+    if [[ -z $nvcc ]]; then
+      toolkit+=(cuda-nvcc cuda-cudart-dev cuda-cudart-static cuda-cccl cuda-driver-dev)
+      nvcc=$environments/build/bin/nvcc
+    fi
   fi
   locked "$environments" install_environment build "$root/environment.yml" "${toolkit[@]}"
   export WAYBILL_PREFIX=$environments/build WAYBILL_NVCC=$nvcc
@@ -99,6 +106,17 @@ run_build() {
 build() {
   use_build_environment
   locked "$build_dir" run_build "$@"
+}
+
+# Builds everything while the test environment installs, which is mostly waiting.
+prepare_tests() {
+  local installing
+  use_build_environment
+  use_test_environment &
+  installing=$!
+  locked "$build_dir" run_build all
+  wait "$installing"
+  use_test_environment
 }
 
 # Brings the build folder's description up to date, and compiles nothing.
