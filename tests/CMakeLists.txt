@@ -1,3 +1,5 @@
+include(GoogleTest)
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
 add_library(waybill_test_support STATIC ${support_sources})
 waybill_expose_headers(waybill_test_support support ${CMAKE_CURRENT_SOURCE_DIR}/support)
@@ -11,8 +13,10 @@ function(waybill_test name)
   file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
   add_executable(${name}_test ${sources})
   target_link_libraries(${name}_test PRIVATE waybill_test_support GTest::gmock_main ${ARGN})
-  add_test(NAME ${name} COMMAND ${name}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT RC_PARAMS=seed=1 TIMEOUT 900)
+  # Each case is a test of its own to ctest, so that the long ones spread over the cores.
+  gtest_discover_tests(${name}_test TEST_PREFIX ${name}. WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+                       DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES ENVIRONMENT RC_PARAMS=seed=1 TIMEOUT 900)
 endfunction()
 
 foreach(module IN LISTS WAYBILL_MODULES)
