@@ -54,8 +54,7 @@ std::vector<TensorEntry> AllEntries(const WeightTable& table, size_t first, size
 
 // Whether Paddle's layout transposes it, and the others do not.
 bool IsLinear(const TensorEntry& entry) {
-  return entry.shape.size() == 2 && !entry.transposed &&
-         !entry.name.ends_with("_bias") &&
+  return entry.shape.size() == 2 && !entry.transposed && !entry.name.ends_with("_bias") &&
          !entry.name.ends_with("embed_tokens.weight");
 }
 
