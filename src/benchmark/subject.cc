@@ -29,6 +29,7 @@ std::vector<Figure> Subject::Describe() const {
   figures.emplace_back("model_type", config.model_type);
   figures.emplace_back("layers", config.shape.layers);
   figures.emplace_back("quantization", config.shape.quantization.name);
+  figures.emplace_back("kv_cache_dtype", config.shape.fp8_cache ? "fp8" : "bf16");
   return figures;
 }
 
@@ -65,6 +66,10 @@ TokenId Subject::RandomToken(uint64_t key, int index) const {
 ModelConfig ReadBenchModel(const EngineOptions& options, bool with_draft) {
   ModelConfig config = ReadModelConfig(
       options.model, ParseQuantization(options.quantization, options.quant_group_size), with_draft);
+  if (config.shape.vision) {
+    throw ConfigError(options.model.string() +
+                      " is a vision model; name a text model, or use `bench serve`");
+  }
   config.shape.fp8_cache = options.fp8_cache;
   return config;
 }
