@@ -1,4 +1,4 @@
-waybill_module(cli USES checkpoint cpu cuda engine model server text
+waybill_module(cli USES benchmark checkpoint cpu cuda engine model server text
                PRIVATE CLI11::CLI11 spdlog::spdlog EXCLUDE "/main\\.cc$")
 # Flags are parsed once, and optimising CLI11 takes far longer.
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -49,6 +49,11 @@ constexpr const char* kTraceExamples = R"(Examples:
   waybill trace diff baseline traces --threshold 0.99
   waybill trace plot traces -o load.svg)";
 
+constexpr const char* kBenchExamples = R"(Examples:
+  waybill bench step bench/shapes/ernie-4.5-21b-a3b --quantization w4afp8
+  waybill bench experts bench/shapes/glm-4.5-air --tokens 1,256 --json
+  waybill bench serve http://127.0.0.1:8000 --concurrency 64)";
+
 template <typename Integer>
 CLI::Validator Between(Integer lowest, Integer highest = std::numeric_limits<Integer>::max()) {
   return CLI::Validator(
@@ -449,10 +454,95 @@ void AddTrace(CLI::App& program, CommandLine& line) {
   });
 }
 
+// No benchmark needs a count that could overflow a product of two.
+void AddCount(CLI::App& app, const std::string& name, int& count, const std::string& help,
+              int least = 1, int most = 1 << 20) {
+  app.add_option(name, count, help)->check(Between(least, most))->capture_default_str();
+}
+
+void AddShapeFlags(CLI::App& app, CommandLine& line) {
+  AddText(app, "MODEL", [&](const std::string& model) { line.model = model; }, kModelHelp);
+  AddCount(app, "--repeats", line.bench.repeats, "A time is the median of this many");
+  app.add_option("--layers", line.bench.layers, "Cuts the model's depth")->check(Between(1));
+  AddModelFlags(app, line);
+  AddDeviceFlags(app, line.engine);
+  for (const char* unused : {"--load-format", "--max-model-len", "--gpu-memory-utilization"}) {
+    app.remove_option(app.get_option(unused));
+  }
+}
+
+void AddStepFlags(CLI::App& app, StepBenchOptions& step) {
+  AddList(app, "--batch", step.batches, "Sequences that decode in each case; 0 for none")
+      ->check(Between(0, 1 << 14))
+      ->capture_default_str();
+  AddCount(app, "--context", step.context, "Tokens of each, the new ones included");
+  AddList(app, "--prefill", step.prefills, "Tokens of the prompt in each case; 0 for none")
+      ->check(Between(0, 1 << 18))
+      ->capture_default_str();
+  AddCount(app, "--drafts", step.drafts, "MTP drafts to verify and make", 0, kMaxDrafts);
+  AddCount(app, "--group-size", step.group_size, "Sequences that share a prompt");
+  AddCount(app, "--shared-tokens", step.shared_tokens, "That prompt's length", 0);
+  app.add_option("--top-p", step.top_p, "Of every draw")->capture_default_str();
+}
+
+void AddExpertsFlags(CLI::App& app, ExpertsBenchOptions& experts) {
+  AddList(app, "--tokens", experts.tokens, "In each case")
+      ->check(Between(1, 1 << 18))
+      ->capture_default_str();
+  app.add_flag("--shared-experts", experts.with_shared, "Runs the shared experts too");
+}
+
+void AddLoadFlags(CLI::App& app, ServeBenchOptions& load) {
+  app.add_option("URL", load.url, "The server, as in http://127.0.0.1:8000")->required();
+  app.add_option("--api-key", load.api_key, "The server's");
+  AddCount(app, "--groups", load.groups, "Prompts");
+  AddCount(app, "--group-size", load.group_size, "Samples of each");
+  AddCount(app, "--concurrency", load.concurrency, "Requests open at once");
+  AddCount(app, "--prompt-tokens", load.prompt_tokens, "A prompt's length");
+  AddCount(app, "--vocabulary", load.vocabulary, "Its ids lie below this");
+  AddCount(app, "--median-tokens", load.median_tokens, "Of an output");
+  AddCount(app, "--max-tokens", load.max_tokens, "Likewise");
+  app.add_option("--spread", load.spread, "The deviation of a length's logarithm")
+      ->capture_default_str();
+  app.add_option("--seed", load.seed, "Fixes the load")->check(Between<uint64_t>(0));
+}
+
+void AddBench(CLI::App& program, CommandLine& line) {
+  CLI::App& app = *program.add_subcommand("bench", "Times a step, the experts or a server");
+  app.usage("Usage: waybill bench COMMAND")->footer(kBenchExamples);
+  const auto add = [&](Command command, const std::string& name, const std::string& help) {
+    CLI::App* added = app.add_subcommand(name, help)->usage("");
+    added->callback([&line, command] { line.command = command; });
+    added->add_flag("--json", line.bench.json, "Prints one JSON object a line");
+    return added;
+  };
+  CLI::App& step = *add(Command::kBenchStep, "step", "Decoding and prefill, with their floors");
+  AddStepFlags(step, line.bench.step);
+  AddShapeFlags(step, line);
+  CLI::App& experts = *add(Command::kBenchExperts, "experts", "One layer's experts, likewise");
+  AddExpertsFlags(experts, line.bench.experts);
+  AddShapeFlags(experts, line);
+  AddLoadFlags(*add(Command::kBenchServe, "serve", "Groups of samples over HTTP"),
+               line.bench.serve);
+  app.callback([&] {
+    if (app.get_subcommands().empty()) throw ConfigError("bench needs step, experts or serve");
+    line.engine.dummy_weights = true;
+    if (const float top_p = line.bench.step.top_p; !(top_p > 0 && top_p <= 1)) {
+      throw ConfigError(fmt::format("--top-p is {}; use above 0 and at most 1", top_p));
+    }
+    if (const double spread = line.bench.serve.spread; !(spread >= 0 && spread <= 10)) {
+      throw ConfigError(fmt::format("--spread is {}; use 0 to 10", spread));
+    }
+  });
+}
+
 // Spells each known flag with hyphens, and leaves every other argument as it is.
 std::vector<std::string> WithHyphens(std::vector<std::string> arguments, CLI::App& program) {
   const CLI::App* command =
       arguments.empty() ? nullptr : program.get_subcommand_no_throw(arguments[0]);
+  if (command != nullptr && arguments.size() > 1 && !command->get_subcommands({}).empty()) {
+    command = command->get_subcommand_no_throw(arguments[1]);
+  }
   for (std::string& argument : arguments) {
     if (command == nullptr || argument == "--") break;
     if (!argument.starts_with("--")) continue;
@@ -506,6 +596,7 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
   AddMultiApiServer(program, line);
   AddGenerate(program, line);
   AddTrace(program, line);
+  AddBench(program, line);
   try {
     std::vector<std::string> reversed = Escaped(WithHyphens(arguments, program));
     std::ranges::reverse(reversed);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "benchmark/benchmark.h"
 #include "checkpoint/hub.h"
 #include "cli/generate.h"
 #include "cli/rank_flags.h"
@@ -14,7 +15,19 @@
 
 namespace waybill {
 
-enum class Command { kDemo, kHelp, kVersion, kServe, kGenerate, kShow, kDiff, kPlot };
+enum class Command {
+  kDemo,
+  kHelp,
+  kVersion,
+  kServe,
+  kGenerate,
+  kShow,
+  kDiff,
+  kPlot,
+  kBenchStep,
+  kBenchExperts,
+  kBenchServe
+};
 
 // What the arguments ask for. `engine.model` is empty until `model` has been resolved.
 struct CommandLine {
@@ -30,6 +43,7 @@ struct CommandLine {
   ServerOptions server;
   GenerateOptions generate;
   TraceOptions trace;
+  BenchOptions bench;
 };
 
 // `arguments` leave out the program's name. Throws ConfigError.

@@ -108,6 +108,15 @@ int Execute(const CommandLine& line) {
     case Command::kPlot:
       PlotTraces(line.trace, std::cout);
       break;
+    case Command::kBenchStep:
+      BenchStep(line.bench, WithModelFolder(line), std::cout);
+      break;
+    case Command::kBenchExperts:
+      BenchExperts(line.bench, WithModelFolder(line), std::cout);
+      break;
+    case Command::kBenchServe:
+      BenchServe(line.bench, std::cout);
+      break;
   }
   if (!std::cout.flush()) throw FileError("cannot write to standard output");
   return status;
