@@ -22,8 +22,11 @@ void WaitForEnd(Group& group) {
   ended.acquire();
 }
 
-// NCCL lets ranks share a GPU only if each claims a host of its own.
-void NameNcclHost(int rank) {
+// NCCL takes its settings from the environment alone. The user's own win.
+void ConfigureNccl(int rank, bool loopback_only) {
+  setenv("NCCL_GRAPH_REGISTER", "0", 0);  // A release of memory would leave a registration stale.
+  if (loopback_only) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  // Ranks may share a GPU only if each claims a host of its own.
   constexpr std::string_view kField = "{rank}";
   const char* given = std::getenv("NCCL_HOSTID");
   std::string name = given != nullptr ? given : "";
@@ -36,7 +39,7 @@ void RunRank(const ServerOptions& server, EngineOptions engine, bool port_each,
              const GroupOptions& joining, Descriptor listener, Lifeline& lifeline) {
   spdlog::set_pattern(fmt::format("%Y-%m-%d %T.%e %^%l%$: rank {}: %v", joining.rank));
   spdlog::info("process {}, one of {} ranks", getpid(), joining.ranks);
-  NameNcclHost(joining.rank);
+  ConfigureNccl(joining.rank, engine.parallel.loopback_only);
   std::shared_ptr<Group> group;
   const auto make_engine = [&](const EngineOptions& options) {
     group = std::make_shared<Group>(joining, std::move(listener));

@@ -29,10 +29,10 @@ class Arena {
   virtual size_t size() const = 0;
 
   // Frees the memory and keeps the addresses. With `keep`, the contents wait in host memory.
-  virtual void Release(bool /*keep*/) { throw Error("this back end lacks the operation"); }
+  virtual void Release(bool keep) = 0;
   // Brings back what was kept, or else zeros. Throws ConfigError if memory is short, and may then
   // be tried again. Both do nothing the second time.
-  virtual void Restore() { throw Error("this back end lacks the operation"); }
+  virtual void Restore() = 0;
 };
 
 // The half-layers. They act on the current step's rows, and none allocates or synchronises. The
@@ -60,20 +60,14 @@ class Operations {
 
   // With a draft layer the pass goes on. JoinSuccessors() gives each of the step's rows the draft's
   // input, one position further on, and WriteCache() stores only the K and V of an attention block.
-  virtual void JoinSuccessors(const JoinBlock& /*block*/) {
-    throw Error("this back end lacks the operation");
-  }
-  virtual void WriteCache(const AttentionBlock& /*block*/) {
-    throw Error("this back end lacks the operation");
-  }
+  virtual void JoinSuccessors(const JoinBlock& block) = 0;
+  virtual void WriteCache(const AttentionBlock& block) = 0;
 
   // Then, for each draft: JoinProposals(), the draft layer, Head() and Sample(), on one row for
   // each proposal. For draft 0 that is the joined row of its last accepted position, and `block` is
   // unused. Later ones join the draft before with its residual, one position further on.
-  virtual int drafts() const { return 0; }
-  virtual void JoinProposals(const JoinBlock& /*block*/, int /*draft*/) {
-    throw Error("this back end lacks the operation");
-  }
+  virtual int drafts() const = 0;
+  virtual void JoinProposals(const JoinBlock& block, int draft) = 0;
 };
 
 // Its calls depend on drafts() alone, so a back end may record it once and replay it.
@@ -90,16 +84,16 @@ class Executor {
   virtual ~Executor() = default;
 
   // With an exchange, all ranks call this together, before Bind().
-  virtual void Connect(const Link& /*link*/) { throw Error("this back end lacks the operation"); }
+  virtual void Connect(const Link& link) = 0;
   // Makes a step that waits for another rank throw, now or later. May be called from any thread.
-  virtual void Disconnect() { throw Error("this back end lacks the operation"); }
+  virtual void Disconnect() = 0;
 
   // `cache` holds whole pages of Device::PageBytes(). It and the pass's weights must outlive their
   // use. Graphs are captured here, without running the pass.
   virtual void Bind(const Arena& cache, Pass pass) = 0;
   // For a shape with a vision tower, which runs before each step on that step's images. The last
   // image's features are kept for the next chunk, so call this again when the weights change.
-  virtual void BindTower(TowerPass /*pass*/) { throw Error("this back end lacks the operation"); }
+  virtual void BindTower(TowerPass pass) = 0;
 
   // Blocks until the results are on the host. Requires a row on some rank, and a step within the
   // limits whose tokens and pages exist. A row's bits depend on nothing but the weights and its
@@ -107,8 +101,8 @@ class Executor {
   virtual StepResult Run(const Step& step) = 0;
 
   // Its scratch memory, as for an arena. Graphs survive.
-  virtual void Release() { throw Error("this back end lacks the operation"); }
-  virtual void Restore() { throw Error("this back end lacks the operation"); }
+  virtual void Release() = 0;
+  virtual void Restore() = 0;
 
   // The last step's logits, as [draw][vocabulary], before any edit. For tests and diagnosis.
   virtual std::vector<float> ReadLogits() = 0;
@@ -116,7 +110,7 @@ class Executor {
   // Not with a draft layer.
   virtual std::vector<float> ReadResidual() = 0;
   // Likewise the logits of its last drafts, as [proposal][vocabulary].
-  virtual std::vector<float> ReadDraftLogits() { throw Error("this back end lacks the operation"); }
+  virtual std::vector<float> ReadDraftLogits() = 0;
 };
 
 // What a back end can tell without its hardware.
@@ -158,19 +152,13 @@ class Device : public Sizing {
   virtual reference::Quantized Unpack(const Matrix& matrix, int index, int part) = 0;
 
   // Both take whole weights of its arenas.
-  virtual void Copy(std::span<const std::byte> /*from*/, std::byte* /*to*/) {
-    throw Error("this back end lacks the operation");
-  }
+  virtual void Copy(std::span<const std::byte> from, std::byte* to) = 0;
   // The sum of DeriveKey(word, index) over the 64-bit words.
-  virtual uint64_t Checksum(std::span<const std::byte> /*bytes*/) {
-    throw Error("this back end lacks the operation");
-  }
+  virtual uint64_t Checksum(std::span<const std::byte> bytes) = 0;
 
   // A view of another process's allocation on this device, by its CUDA IPC handle. Throws
   // RequestError if it cannot be opened.
-  virtual std::unique_ptr<Arena> OpenShared(std::span<const std::byte> /*handle*/) {
-    throw Error("this back end lacks the operation");
-  }
+  virtual std::unique_ptr<Arena> OpenShared(std::span<const std::byte> handle) = 0;
 
   // For Link::address. Empty if the device has no network of its own.
   virtual std::string MakeLinkAddress() { return ""; }

@@ -94,20 +94,30 @@ def test_one_port_balances_over_two_launchers(reference, flags):
         second.expect_exit(0, time.monotonic() + EXIT_SECONDS)
 
 
-def test_four_nccl_processes_as_two_nodes_equal_one_rank(device):
+@pytest.mark.parametrize("ending", ["stop", "kill a rank"])
+def test_four_nccl_processes_as_two_nodes_equal_one_rank(device, ending):
     if device != "cuda":
         pytest.skip("NCCL needs a GPU")
     flags = ["--device", "cuda", *MODEL_FLAGS, *RETURNED_TRACES, "--max-num-seqs", 8]
     flags += ["--max-num-batched-tokens", 128]
     with serve(*flags) as server:
         expected = roll_out_all([server.url])
-    layout = ["-dp", 4, "--ranks-per-node", 2, *TWO_STAGES, "--rank-timeout", 120]
-    sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
-    with serve(*flags, *layout, env=sockets | {"NCCL_HOSTID": "host{rank}"}) as front:
-        assert roll_out_all([front.url]) == expected
-        assert roll_out(front.url, 0) == expected[0]  # While three ranks are idle.
-        assert metrics(front)['waybill:exchange_bytes_total{hop="rail"}'] > 0
-        assert front.stop() == 0
+        greedy = greedy_tokens(server.url)
+    flags += ["-dp", 4, "--ranks-per-node", 2, *TWO_STAGES, "--rank-timeout", 120]
+    flags += MTP if ending == "stop" else []
+    one_card = {"NCCL_HOSTID": "host{rank}", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+    with start("serve", "--port", 0, *flags, env=one_card) as node:
+        (url,) = node.urls(1)
+        assert roll_out_all([url]) == expected
+        assert roll_out(url, 0) == expected[0]  # While three ranks are idle.
+        if ending == "stop":
+            assert node.stop() == 0
+            return
+        with open_request(url, greedy) as endings:
+            os.kill(node.pids()[2], signal.SIGKILL)
+            deadline = time.monotonic() + EXIT_SECONDS
+        node.expect_exit(1, deadline)
+        assert "needs a restart" in endings[0]["message"]
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2, "launcher"])
