@@ -27,11 +27,7 @@ def b(device, tmp_path_factory):
         yield Fresh(folder, server, fingerprint(server))
 
 
-LAYOUTS = {
-    "one rank": [],
-    "shared experts": ["--dp-size", 2, "--enable-expert-parallel"],
-    "replicas": ["--dp-size", 2],
-}
+LAYOUTS = {"one rank": [], "two ranks": ["--dp-size", 2, "--enable-expert-parallel"]}
 
 
 @pytest.fixture(scope="package", params=LAYOUTS)

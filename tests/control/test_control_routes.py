@@ -145,12 +145,17 @@ def test_a_hundred_cycles_of_doubled_calls_under_load_never_step_without_weights
             reply.result()
 
     with under_load(server) as load, ThreadPoolExecutor(2) as pool:
-        for version in "BA" * 50:
+        for cycle in range(100):
+            version = "BA"[cycle // 10 % 2]
             folder = str(fresh[version].folder)
             twice("/release_memory_occupation")
             assert "restore it" in refusal(server, "/update_weights_from_disk", model_path=folder)
             twice("/resume_memory_occupation", tags=["weights"])
-            server.post("/update_weights_from_disk", model_path=folder, weight_version=version)
+            if cycle % 10 == 0:  # Quantizing is most of this test's time.
+                server.post("/update_weights_from_disk", model_path=folder, weight_version=version)
+            else:
+                twice("/weights/begin")
+                server.post("/weights/commit", weight_version=version)
             twice("/resume_memory_occupation")
     infos = load.result()
     assert endings(infos) <= {"length", "abort"}
@@ -234,7 +239,7 @@ def test_the_server_describes_itself_as_trainers_expect(server, layout):
         "served_model_name": str(EMBEDDED_MODEL),
         "num_gpus": ranks,
         "dp_size": ranks,
-        "ep_size": 2 if "--enable-expert-parallel" in layout else 1,
+        "ep_size": ranks,
         "tp_size": 1,
         "pp_size": 1,
         "nnodes": 1,

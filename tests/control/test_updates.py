@@ -47,13 +47,23 @@ def test_b_and_then_a_equal_fresh_starts(server, layout, a, b, send):
     assert (reply["weight_version"], reply["tensors_not_sent"]) == ("7", [])
     assert model_info(server) == ("7", reply["checksum"])
     assert reply["checksum"] != first_checksum
-    if "--enable-expert-parallel" not in layout:
+    if not layout:
         assert reply["checksum"] == model_info(b.server)[1]
     assert fingerprint(server) == b.fingerprint  # The same prompts, with no flush.
 
     assert send(server, a.folder)["checksum"] == first_checksum
     assert model_info(server) == ("8", first_checksum)
     assert fingerprint(server) == a.fingerprint
+
+
+def test_replicas_all_take_an_update_and_have_the_checksum_of_one(device, b):
+    if device == "cuda":
+        pytest.skip("cuda: several ranks need several GPUs")
+    with start(EMBEDDED_MODEL, device, "--dp-size", 2) as server, under_load(server):
+        server.post("/pause_generation")
+        assert from_disk(server, b.folder)["checksum"] == model_info(b.server)[1]
+        server.post("/continue_generation")
+        assert fingerprint(server) == b.fingerprint
 
 
 def test_tensors_that_are_not_sent_are_named_and_keep_their_values(server, b, tmp_path):
