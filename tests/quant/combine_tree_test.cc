@@ -40,6 +40,7 @@ TEST(CombineTreeTest, ThePlanEqualsTheRecursiveDefinition) {
     std::ranges::shuffle(ids, random);
     ids.resize(1 + random() % std::min(experts, kMaxTopK));
     std::vector<float> rows;
+    rows.reserve(ids.size());
     std::vector<float> by_expert(experts, -0.0f);
     for (const ExpertId id : ids) rows.push_back(by_expert[id] = RoundToBf16(normal(random)));
     ASSERT_EQ(ByPlan(ids, rows, experts), ByDefinition(by_expert, 0, experts)) << trial;

@@ -6,13 +6,14 @@ namespace waybill::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+using Word = unsigned long long;  // Clang's __ldcv() takes no size_t.
 
 // The grid is copies by blocks for each.
 __global__ __launch_bounds__(kThreads) void CopyKernel(const Copy* copies) {
   __shared__ Copy copy;
-  if (threadIdx.x < sizeof(Copy) / sizeof(size_t)) {
-    reinterpret_cast<size_t*>(&copy)[threadIdx.x] =
-        __ldcv(reinterpret_cast<const size_t*>(copies + blockIdx.x) + threadIdx.x);
+  if (threadIdx.x < sizeof(Copy) / sizeof(Word)) {
+    reinterpret_cast<Word*>(&copy)[threadIdx.x] =
+        __ldcv(reinterpret_cast<const Word*>(copies + blockIdx.x) + threadIdx.x);
   }
   __syncthreads();
   AwaitPrevious();
