@@ -23,6 +23,7 @@ dependencies:
   - libsentencepiece
   - libutf8proc
   - nlohmann_json
+  - openssl
   - pcre2
   - prometheus-cpp
   - spdlog>=1.15

@@ -35,20 +35,20 @@ then open a new shell and try again."
 # install_environment NAME FILE [PACKAGE...]
 install_environment() {
   local prefix=$environments/$1 file=$2 wanted installer packages requirements
-  wanted=$(cat "$file" && echo "$prefix ${*:3}")
-  if [[ -f $prefix/.installed && $(<"$prefix/.installed") == "$wanted" ]]; then return; fi
-  installer=$(find_installer)
-  echo "waybill: installing the $1 environment in $prefix" >&2
   # The three installers agree on package arguments, but not on how they read a file.
   mapfile -t packages < <(sed -n 's/^  - \([^ :]*\)\( *#.*\)\{0,1\}$/\1/p' "$file")
   mapfile -t requirements < <(sed -n 's/^      - \([^ ]*\).*/\1/p' "$file")
+  wanted="$prefix ${packages[*]} ${*:3} ${requirements[*]}"
+  if [[ -f $prefix/.packages && $(<"$prefix/.packages") == "$wanted" ]]; then return; fi
+  installer=$(find_installer)
+  echo "waybill: installing the $1 environment in $prefix" >&2
   rm -rf "$prefix"
   "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
     "${packages[@]}" "${@:3}" >&2
   if ((${#requirements[@]} > 0)); then
     "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore "${requirements[@]}" >&2
   fi
-  echo "$wanted" >"$prefix/.installed"
+  echo "$wanted" >"$prefix/.packages"
 }
 
 installed_nvcc() {
@@ -93,10 +93,10 @@ with_toolchain() {
 
 run_build() {
   # Changed packages keep their old file times, so a new environment needs a new configuration.
-  if ! cmp -s "$WAYBILL_PREFIX/.installed" "$build_dir/.configured"; then
+  if ! cmp -s "$WAYBILL_PREFIX/.packages" "$build_dir/.configured"; then
     echo "waybill: building in $build_dir; the first time takes some minutes" >&2
     with_toolchain cmake -S "$root" --preset "$preset" --fresh --log-level=NOTICE >&2
-    cp "$WAYBILL_PREFIX/.installed" "$build_dir/.configured"
+    cp "$WAYBILL_PREFIX/.packages" "$build_dir/.configured"
   fi
   with_toolchain ninja -C "$build_dir" -j "$jobs" "$@" |
     sed -u -e '/^ninja: \(no work to do\|Entering directory\)/d' -e '/Re-checking globbed/d' >&2

@@ -15,6 +15,7 @@ dependencies:
   - pip
   - pytest
   - pytest-timeout
+  - pytest-xdist>=3.8
   - pytorch-cpu
   - ruff
   - safetensors
@@ -22,5 +23,15 @@ dependencies:
   - tokenizers
   - transformers=5.17
   - valkey-server
+  # Mooncake's wheel loads these.
+  - libcurl
+  - libnuma
+  - rdma-core
   - pip:
-      - paddlepaddle>=3.3,<4 # Not on conda-forge.
+      - compressed-tensors>=0.21,<0.22
+      - mooncake-transfer-engine-non-cuda>=0.3.7,<0.4
+      - p2pstore>=0.1.15,<0.2
+      - paddlepaddle>=3.3,<4
+      - redis
+      - renderers>=0.1.12,<0.2
+      - sglang-router>=0.3.2,<0.4
