@@ -134,7 +134,7 @@ constexpr int kRouterTile = 64;  // Experts are padded to whole ones. A block's 
 constexpr size_t RouterIndex(int experts, int expert, int input) {
   const int tile = input / kGroupSize * (RoundUp(experts, kRouterTile) / 16) + expert / 16;
   const int load = input % kGroupSize / 16 * 2 + expert / 8 % 2;
-  return (Product(tile, 16) + load) * kGroupSize + expert % 8 * 16 + input % 16;
+  return (Product(tile, 16) + load) * kGroupSize + Product(expert % 8, 16) + input % 16;
 }
 
 // ---- A GEMM's input ----

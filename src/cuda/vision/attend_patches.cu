@@ -71,7 +71,7 @@ template <bool kTransposed>
 __device__ uint4 LoadMatrices(const Bf16* row) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
   uint4 m;
-  if constexpr (kTransposed) {
+  if constexpr (kTransposed) {  // NOLINT(bugprone-branch-clone): it does not read assembly.
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
                  : "r"(address)
