@@ -44,7 +44,8 @@ class Scores:
     routes: Tensor  # [outputs, MoE layers, top-k]
 
 
-def score_on_server(url: str, replies: Sequence[Reply], model: Any) -> Iterator[Scores]:
+def score_on_server(http: httpx.Client, replies: Sequence[Reply], model: Any) -> Iterator[Scores]:
+    shape = routing_shape(model)
     for reply in replies:
         body = {
             "input_ids": reply.tokens,
@@ -54,11 +55,10 @@ def score_on_server(url: str, replies: Sequence[Reply], model: Any) -> Iterator[
             "top_logprobs_num": TOP,
             "return_routed_experts": True,
         }
-        response = httpx.post(f"{url}/generate", json=body, timeout=None, trust_env=False)
-        answer = response.raise_for_status().json()
+        answer = http.post("/generate", json=body).raise_for_status().json()
         tops = answer["meta_info"]["input_top_logprobs"][-reply.outputs :]
         table = torch.tensor([[entry[:2] for entry in row] for row in tops], dtype=torch.float64)
-        routes = torch.tensor(trace_from_reply(answer, routing_shape(model)))
+        routes = torch.tensor(trace_from_reply(answer, shape))
         yield Scores(table[..., 1].long(), table[..., 0], routes[-reply.outputs - 1 : -1])
 
 
@@ -173,8 +173,11 @@ def main() -> None:
     print(f"{len(replies)} replies with {sum(reply.outputs for reply in replies)} tokens\n")
     print("| Scheme | KL for a token | Same experts |\n| --- | --- | --- |")
     for scheme in SCHEMES:
-        with serve(*flags, "--quantization", *scheme.split(), program=options.program) as server:
-            scores = list(score_on_server(server.url, replies, model))
+        with (
+            serve(*flags, "--quantization", *scheme.split(), program=options.program) as server,
+            httpx.Client(base_url=server.url, timeout=None, trust_env=False) as http,
+        ):
+            scores = list(score_on_server(http, replies, model))
         print(row(f"`{scheme}`", scores, exact), flush=True)
 
     apply_fastdeploys_recipe(model)
