@@ -44,6 +44,13 @@ constexpr const char* kGenerateExamples = R"(Examples:
   waybill generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --temperature 0
   waybill generate ./my-model "Once upon a time" --raw --max-tokens 50 --json)";
 
+constexpr const char* kQuantizeExamples = R"(Example:
+  waybill quantize baidu/ERNIE-4.5-21B-A3B-PT ernie-w4afp8 --quantization w4afp8
+  waybill serve ernie-w4afp8)";
+
+constexpr const char* kInspectExamples = R"(Example:
+  waybill inspect zai-org/GLM-4.5 --quantization w4afp8 --ep-size 8 --max-model-len 32768)";
+
 constexpr const char* kTraceExamples = R"(Examples:
   waybill trace show traces/problem-17 --model ./my-model
   waybill trace diff baseline traces --threshold 0.99
@@ -98,17 +105,21 @@ void AddChoice(CLI::App& app, const std::string& name, Value& target,
   AddText(app, name, take, fmt::format("{}: {}", help, words))->default_str(choices[0].first);
 }
 
-void AddModelFlags(CLI::App& app, CommandLine& line) {
+void AddCheckpointFlags(CLI::App& app, CommandLine& line) {
   app.option_defaults()->group("Model");
   app.add_option("--revision", line.hub.revision, "The hub's branch, tag or commit")
       ->capture_default_str();
+  app.add_option("-q,--quantization", line.engine.quantization,
+                 "Quantizes the weights: block_wise_fp8, wfp8afp8, w4afp8, wint8, wint4, ...");
+  app.add_option("--quant-group-size", line.engine.quant_group_size,
+                 "Inputs that share a scale in the experts' activations: 128, or -1 for all");
+}
+
+void AddModelFlags(CLI::App& app, CommandLine& line) {
+  AddCheckpointFlags(app, line);
   AddChoice(app, "--load-format", line.engine.dummy_weights,
             {{"auto", false}, {"safetensors", false}, {"dummy", true}},
             "Where weights come from (dummy ones are random)");
-  app.add_option("-q,--quantization", line.engine.quantization,
-                 "Quantizes at load: block_wise_fp8, wfp8afp8, w4afp8, wint8, wint4, ...");
-  app.add_option("--quant-group-size", line.engine.quant_group_size,
-                 "Inputs that share a scale in the experts' activations: 128, or -1 for all");
   AddChoice(
       app, "--kv-cache-dtype", line.engine.fp8_cache,
       {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8", true}, {"fp8_e4m3", true}},
@@ -118,12 +129,16 @@ void AddModelFlags(CLI::App& app, CommandLine& line) {
       ->check(Between(1));
 }
 
-void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
+void AddDeviceChoice(CLI::App& app, EngineOptions& engine) {
   app.option_defaults()->group("Device");
   AddChoice(
       app, "--device", engine.device,
       {{"auto", DeviceChoice::kAuto}, {"cuda", DeviceChoice::kCuda}, {"cpu", DeviceChoice::kCpu}},
       "The back end");
+}
+
+void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
+  AddDeviceChoice(app, engine);
   app.add_option("--gpu-memory-utilization,--mem-fraction-static", engine.gpu_memory_utilization,
                  "The share of the GPU's memory to fill")
       ->capture_default_str();
@@ -426,6 +441,34 @@ void AddGenerate(CLI::App& program, CommandLine& line) {
   });
 }
 
+void AddQuantize(CLI::App& program, CommandLine& line) {
+  CLI::App& app = *program.add_subcommand("quantize", "Writes a quantized copy of a checkpoint");
+  app.usage("Usage: waybill quantize MODEL OUT --quantization SCHEME")->footer(kQuantizeExamples);
+  AddText(
+      app, "MODEL", [&](const std::string& model) { line.model = model; },
+      "A checkpoint's folder or Hugging Face name")
+      ->required();
+  app.add_option("OUT", line.quantize.output, "A new or an empty folder")->required();
+  app.add_option("--max-shard-bytes", line.quantize.shard_bytes, "Of one file's tensors")
+      ->check(Between<uint64_t>(1))
+      ->capture_default_str();
+  AddCheckpointFlags(app, line);
+  AddDeviceChoice(app, line.engine);
+  app.callback([&] { line.command = Command::kQuantize; });
+}
+
+void AddInspect(CLI::App& program, CommandLine& line) {
+  CLI::App& app = *program.add_subcommand("inspect", "Tells a model's shape, scheme and memory");
+  app.usage("Usage: waybill inspect [MODEL] [OPTIONS]")->footer(kInspectExamples);
+  AddText(app, "MODEL", [&](const std::string& model) { line.model = model; }, kModelHelp);
+  AddModelFlags(app, line);
+  AddBatchingFlags(app, line.engine);
+  AddSpeculationFlags(app, line.speculation);
+  AddDeviceChoice(app, line.engine);
+  AddRankFlags(app, line.ranks, line.engine.parallel);
+  app.callback([&] { line.command = Command::kInspect; });
+}
+
 void AddTrace(CLI::App& program, CommandLine& line) {
   CLI::App& app = *program.add_subcommand("trace", "Shows, compares and plots stored traces");
   app.usage("Usage: waybill trace COMMAND")->footer(kTraceExamples);
@@ -595,6 +638,8 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
   AddServe(program, line);
   AddMultiApiServer(program, line);
   AddGenerate(program, line);
+  AddQuantize(program, line);
+  AddInspect(program, line);
   AddTrace(program, line);
   AddBench(program, line);
   try {
@@ -612,7 +657,8 @@ CommandLine ParseCommandLine(const std::vector<std::string>& arguments) {
   RefuseLeftovers(program);
   line.launch = PlanLaunch(line.ranks, line.engine.parallel);
   ApplySpeculationFlags(line.speculation, line.model, line.engine);
-  line.hub.weights = !line.engine.dummy_weights && line.command != Command::kShow;
+  line.hub.weights = !line.engine.dummy_weights && line.command != Command::kShow &&
+                     line.command != Command::kInspect;
   return line;
 }
 

@@ -6,6 +6,7 @@
 
 #include "benchmark/benchmark.h"
 #include "checkpoint/hub.h"
+#include "cli/checkpoint_commands.h"
 #include "cli/generate.h"
 #include "cli/rank_flags.h"
 #include "cli/speculation_flags.h"
@@ -21,6 +22,8 @@ enum class Command {
   kVersion,
   kServe,
   kGenerate,
+  kQuantize,
+  kInspect,
   kShow,
   kDiff,
   kPlot,
@@ -42,6 +45,7 @@ struct CommandLine {
   Launch launch;
   ServerOptions server;
   GenerateOptions generate;
+  QuantizeFlags quantize;
   TraceOptions trace;
   BenchOptions bench;
 };

@@ -97,6 +97,12 @@ int Execute(const CommandLine& line) {
     case Command::kGenerate:
       Generate(line.generate, WithModelFolder(line), std::cout);
       break;
+    case Command::kQuantize:
+      Quantize(WithModelFolder(line), line.quantize, std::cout);
+      break;
+    case Command::kInspect:
+      Inspect(WithModelFolder(line), std::cout);
+      break;
     case Command::kShow:
       ShowTrace(line.trace,
                 line.model ? std::optional(ResolveModel(*line.model, line.hub)) : std::nullopt,

@@ -43,31 +43,6 @@ void CheckFlag(const char* flag, std::optional<int64_t> value, int64_t least, in
   throw ConfigError(fmt::format("{} is {}, but must be from {} to {}", flag, *value, least, most));
 }
 
-StepLimits ChooseLimits(const EngineOptions& options, const ModelNeeds& model, bool on_gpu) {
-  if (options.max_model_len > model.context) {
-    throw ConfigError(
-        fmt::format("--max-model-len is {}, but the model was made for {} positions; lower it",
-                    *options.max_model_len, model.context));
-  }
-  const Defaults& defaults = on_gpu ? kGpuDefaults : kCpuDefaults;
-  const int sequences = options.max_num_seqs.value_or(defaults.sequences);
-  const int rows = StepRows(options, on_gpu);
-  const int draws_each = 1 + options.speculation.drafts;
-  const int draws = std::min(std::max(sequences * draws_each, defaults.draws), rows);
-  const int vocabulary = model.shape.vocabulary;
-  const int context = options.max_model_len.value_or(model.context);
-  const VisionShape& vision = model.shape.vision;
-  return {.rows = rows,
-          .ranges = std::min(sequences, rows),
-          .context = context,
-          .draws = draws,
-          .edits = std::max(vocabulary, draws * std::min(vocabulary, kEditsPerDraw)),
-          .probes = std::max(kMaxProbes, draws * kScoresPerDraw),
-          .tops = std::max(options.max_logprobs, draws * kScoresPerDraw),
-          .drafts = options.speculation.model_drafts,
-          .image_cells = vision ? std::min(MostCells(vision.pixels), context) : 0};
-}
-
 size_t UsableBytes(const EngineOptions& options, const MemoryInfo& memory, bool on_gpu) {
   if (!on_gpu) return memory.free;
   const auto share = static_cast<size_t>(options.gpu_memory_utilization * memory.total);
@@ -109,6 +84,31 @@ void CheckOptions(const EngineOptions& options) {
     throw ConfigError(
         fmt::format("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share));
   }
+}
+
+StepLimits ChooseLimits(const EngineOptions& options, const ModelNeeds& model, bool on_gpu) {
+  if (options.max_model_len > model.context) {
+    throw ConfigError(
+        fmt::format("--max-model-len is {}, but the model was made for {} positions; lower it",
+                    *options.max_model_len, model.context));
+  }
+  const Defaults& defaults = on_gpu ? kGpuDefaults : kCpuDefaults;
+  const int sequences = options.max_num_seqs.value_or(defaults.sequences);
+  const int rows = StepRows(options, on_gpu);
+  const int draws_each = 1 + options.speculation.drafts;
+  const int draws = std::min(std::max(sequences * draws_each, defaults.draws), rows);
+  const int vocabulary = model.shape.vocabulary;
+  const int context = options.max_model_len.value_or(model.context);
+  const VisionShape& vision = model.shape.vision;
+  return {.rows = rows,
+          .ranges = std::min(sequences, rows),
+          .context = context,
+          .draws = draws,
+          .edits = std::max(vocabulary, draws * std::min(vocabulary, kEditsPerDraw)),
+          .probes = std::max(kMaxProbes, draws * kScoresPerDraw),
+          .tops = std::max(options.max_logprobs, draws * kScoresPerDraw),
+          .drafts = options.speculation.model_drafts,
+          .image_cells = vision ? std::min(MostCells(vision.pixels), context) : 0};
 }
 
 MemoryPlan PlanMemory(const EngineOptions& options, const ModelNeeds& model, const Device& device,

@@ -20,6 +20,9 @@ struct ModelNeeds {
   size_t weight_bytes = 0;
 };
 
+// Before the context is cut to what fits. Throws ConfigError.
+StepLimits ChooseLimits(const EngineOptions& options, const ModelNeeds& model, bool on_gpu);
+
 struct MemoryPlan {
   StepLimits limits;
   int pages = 0;

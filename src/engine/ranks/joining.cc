@@ -62,6 +62,11 @@ std::vector<Setting> SettingsOf(const EngineOptions& options, bool on_gpu,
 
 }  // namespace
 
+void PlaceExperts(const ParallelOptions& options, int rank, DecoderShape& shape) {
+  if (options.ranks == 1 || !options.expert_parallel) return;
+  shape.exchange = PlanExchange(shape, options.expert_placement, TopologyOf(options), rank);
+}
+
 void AgreeOnModel(Group& group, const EngineOptions& options, bool on_gpu, ModelConfig& config) {
   const ParallelOptions& parallel = options.parallel;
   if (parallel.ranks != group.ranks()) {
@@ -69,10 +74,7 @@ void AgreeOnModel(Group& group, const EngineOptions& options, bool on_gpu, Model
                                   parallel.ranks, group.ranks()));
   }
   if (parallel.ranks == 1) return;
-  if (parallel.expert_parallel) {
-    config.shape.exchange =
-        PlanExchange(config.shape, parallel.expert_placement, TopologyOf(parallel), group.rank());
-  }
+  PlaceExperts(parallel, group.rank(), config.shape);
   group.Agree(SettingsOf(options, on_gpu, config.shape));
   // No step fills more, even when a graph pads it.
   const auto most_rows = static_cast<int>(std::bit_ceil<unsigned>(StepRows(options, on_gpu)));

@@ -9,7 +9,10 @@
 
 namespace waybill {
 
-// Sets the shape's exchange, and refuses ranks whose options, back ends or models differ.
+// Sets the shape's exchange, as that rank has it. Needs no other rank.
+void PlaceExperts(const ParallelOptions& options, int rank, DecoderShape& shape);
+
+// Does that, and refuses ranks whose options, back ends or models differ.
 void AgreeOnModel(Group& group, const EngineOptions& options, bool on_gpu, ModelConfig& config);
 
 // Cuts the pool and the context to the smallest of any rank, so that a request means the same on
