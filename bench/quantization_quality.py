@@ -87,7 +87,7 @@ def row(name: str, scores: Sequence[Scores], exact: Sequence[tuple[Tensor, Tenso
 
 
 def in_groups(matrix: Tensor) -> Tensor:
-    return pad(matrix, (0, -matrix.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+    return torch.unflatten(pad(matrix, (0, -matrix.shape[-1] % GROUP)), -1, (-1, GROUP))
 
 
 def as_e4m3(values: Tensor, dims: tuple[int, ...], largest: int = 448) -> Tensor:
