@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class Client:
 
         self._http = httpx.Client(**_connection(url, api_key))
         self._admin = _bearer(admin_api_key)
+        self._updating = threading.Lock()  # The server has one open update, so two would mix.
 
     def __enter__(self) -> Self:
         return self
@@ -96,16 +98,19 @@ class Client:
         transport: Literal["cuda_ipc", "shared_memory", "bytes"] | None = None,
         bucket_bytes: int = 1 << 30,
     ) -> WeightUpdate:
-        """Makes a `state_dict()` live, all at once, or raises and leaves the old weights.
+        """Makes a `state_dict()` live, all at once, or raises.
 
         By default the version counts up, and the transport is the first that works. It needs room
-        for one bucket, or for the largest tensor.
+        for one bucket, or for the largest tensor. After a failure the old weights serve, unless the
+        server had no room for a second copy: then it may answer 503 until the next whole update.
         """
         from waybill.updates import send_update
 
         pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
         label = None if version is None else str(version)
-        return _weight_update(*send_update(self._control, pairs, label, transport, bucket_bytes))
+        with self._updating:
+            used, reply = send_update(self._control, pairs, label, transport, bucket_bytes)
+        return _weight_update(used, reply)
 
     def update_weights_from_disk(
         self, folder: object, *, version: str | int | None = None
@@ -113,7 +118,8 @@ class Client:
         """`folder` is a checkpoint's path on the server's host."""
         label = None if version is None else str(version)
         body = {"model_path": str(folder), "weight_version": label}
-        return _weight_update("disk", self._control("/update_weights_from_disk", json=body))
+        with self._updating:
+            return _weight_update("disk", self._control("/update_weights_from_disk", json=body))
 
     def pause(self, mode: Literal["abort", "retract", "in_place", "wait"] = "abort") -> None:
         """Running rollouts end, will recompute their KV, keep it, or finish. New ones wait."""

@@ -25,6 +25,14 @@ bool Bears(const HttpRequest& request, std::string_view key) {
          EqualsSecret(std::string_view(header->second).substr(kScheme.size()), key);
 }
 
+// A page's GET to a plain http:// address has neither of the first two, unless that is loopback by
+// its name.
+bool IsFromBrowser(const HttpRequest& request) {
+  const auto agent = request.headers.find("user-agent");
+  return request.headers.contains("origin") || request.headers.contains("sec-fetch-site") ||
+         (agent != request.headers.end() && agent->second.starts_with("Mozilla/"));
+}
+
 }  // namespace
 
 Access::Access(const ServerOptions& options)
@@ -43,8 +51,10 @@ std::optional<Failure> Access::CheckKey(const HttpRequest& request) const {
 
 std::optional<Failure> Access::CheckControl(const HttpRequest& request) const {
   // Any page that is open on a trusted host could otherwise make its browser call them.
-  if (request.headers.contains("origin") || request.headers.contains("sec-fetch-site")) {
-    return Failure{403, "a browser may not call a control route; send no Origin or Sec-Fetch-Site"};
+  if (IsFromBrowser(request)) {
+    return Failure{403,
+                   "a browser may not call a control route; send no Origin or Sec-Fetch-Site, and "
+                   "no User-Agent that starts with Mozilla/"};
   }
   const std::optional<Address> peer = ParseAddress(request.peer);
   const auto holds_peer = [&](const Network& network) { return peer && network.Holds(*peer); };

@@ -224,8 +224,8 @@ def test_bad_control_calls_are_refused_and_do_nothing(server, a):
         ("/pull_weights", {}, "not supported"),
     ]:
         assert words in refusal(server, path, **body), path
-    for header in ("Origin", "Sec-Fetch-Site"):
-        response = server.http.get("/clear_load_weight", headers={header: "x"})
+    for header in ("Origin", "Sec-Fetch-Site", "User-Agent"):
+        response = server.http.get("/clear_load_weight", headers={header: "Mozilla/5.0"})
         assert "browser" in error_of(response, 403)["message"]
     assert fingerprint(server) == a.fingerprint
 

@@ -1,8 +1,10 @@
 """By every transport, updates to B and back to A leave a server as if it had started with them."""
 
 import base64
+import gc
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -95,6 +97,7 @@ def by_pickle(server):
     before = torch.cuda.memory_allocated() if server.device == "cuda" else 0
     yield send
     if server.device == "cuda":  # PyTorch keeps what it has shared until each reader lets go.
+        gc.collect()  # A class of the sender's holds the bucket, and every class is in a cycle.
         torch.cuda.ipc_collect()
         assert torch.cuda.memory_allocated() <= before
 
@@ -136,6 +139,28 @@ def test_updates_equal_a_fresh_start(server, policies, transport):
             send(policies[which].tensors, f"{transport}-{which}")
             assert behaviour(server) == server.fresh[which]
             assert version(server) == f"{transport}-{which}"
+
+
+def test_updates_from_two_threads_do_not_mix(server, policies):
+    def send(policy):
+        return client.update_weights(policy.tensors, bucket_bytes=1 << 18).checksum
+
+    with waybill.Client(server.url) as client, ThreadPoolExecutor(2) as pool:
+        try:
+            assert list(pool.map(send, policies)) == [fresh[0] for fresh in server.fresh]
+        finally:
+            send(policies[0])
+
+
+def test_resuming_names_what_an_update_in_several_calls_lacked(server, policies):
+    tensors = dict(policies[0].tensors)
+    del tensors["model.norm.weight"]
+    entries = [senders.pickled_pairs(tensors)]
+    server.post("/pause_generation")
+    server.post("/update_weights_from_tensor", serialized_named_tensors=entries)
+    reply = server.post("/continue_generation")
+    assert reply["tensors_not_sent"] == ["model.norm.weight"]
+    assert reply["checksum"] == server.fresh[0][0]
 
 
 def test_a_refused_broadcast_is_drained_and_spoils_its_whole_update(server, policies):

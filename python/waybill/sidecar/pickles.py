@@ -75,6 +75,8 @@ def _view_storage(storage: Any, offset: int, size: Any, stride: Any, *_: object)
 
 def _load_storage(data: bytes) -> Any:
     """PyTorch's own function for this would unpickle anything."""
+    if torch.__version__ < "2.6":  # Until then `weights_only` could be evaded (CVE-2025-32434).
+        raise SidecarError("pickled CPU tensors need PyTorch 2.6 or later in the sidecar")
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 

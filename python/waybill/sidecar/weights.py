@@ -29,6 +29,12 @@ class Call:
         self.device = torch.device(request.fields["device"])
         self._body = json.loads(request.payload or b"{}")
         if self.device.type == "cuda":
+            if not (gpus := torch.cuda.device_count()):
+                raise SidecarError(
+                    "the sidecar's PyTorch sees no GPU; set WAYBILL_PYTHON to the trainer's"
+                )
+            # As in the server, ranks share GPUs if there are too few.
+            self.device = torch.device("cuda", self.device.index % gpus)
             torch.cuda.set_device(self.device)
 
     def field(self, name: str, kind: type[_T], default: _T | None = None) -> _T:

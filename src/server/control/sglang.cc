@@ -62,8 +62,10 @@ Outcome PullWeights(ControlCall& /*call*/) {
 template <ControlAction kAction>
 void WithStatus(Backend& backend, const Call& call) {
   ControlCall control(backend, call);
-  kAction(control);
-  call.responder->Send({.body = R"({"status":"ok","message":""})"});
+  JsonWriter json;
+  json.BeginObject().Key("status").String("ok").Key("message").String("");
+  WriteOutcome(json, kAction(control));
+  call.responder->Send({.body = json.EndObject().Take()});
 }
 
 template <ControlAction kAction>
