@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 #include <ostream>
 
@@ -45,8 +46,16 @@ std::string DescribeShape(const ModelConfig& config, const Sizing& sizing) {
   if (shape.moe_layers > 0) {
     text +=
         Row("experts", fmt::format("{} of {} for a token, and {} shared; each {} wide", shape.top_k,
-                                   shape.experts, config.shared_width / shape.expert_width,
+                                   shape.group_experts(), config.shared_width / shape.expert_width,
                                    shape.expert_width));
+  }
+  if (shape.expert_groups() > 1) {
+    text += Row("image experts", fmt::format("{} more; each {} wide", shape.group_experts(),
+                                             shape.image_expert_width));
+  }
+  if (shape.vision) {
+    text += Row("vision tower",
+                fmt::format("{} layers, {} wide", config.tower_depth, shape.vision.width));
   }
   text += Row("vocabulary",
               fmt::format("{}{}", shape.vocabulary, config.tied_head ? ", with a tied head" : ""));
@@ -73,6 +82,8 @@ std::string DescribeMemory(const EngineOptions& options, ModelConfig config, con
   size_t scratch = 0;
   for (int rank = 0; rank < (parallel.expert_parallel ? parallel.ranks : 1); ++rank) {
     PlaceExperts(parallel, rank, config.shape);
+    int& capacity = config.shape.exchange.capacity;  // Cut as AgreeOnModel() cuts it.
+    capacity = std::min(capacity, static_cast<int>(std::bit_ceil<unsigned>(limits.rows)));
     weights = std::max(weights, WeightBytes(sizing, config));
     scratch = std::max(scratch, sizing.ScratchBytes(config.shape, limits));
   }

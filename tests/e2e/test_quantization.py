@@ -29,8 +29,6 @@ def model(tmp_path):
 
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_follows_the_emulation(quantization, model, device, tmp_path):
-    if device == "cuda" and "fp8" not in quantization:
-        pytest.skip("cuda: the GPU serves the FP8 schemes only")
     flags = ["--device", device, "--quantization", *quantization.split()]
     rollouts = roll_out(model, tmp_path / "model", tmp_path, *flags)
     closeness = closeness_to_emulation(model, rollouts, quantization)

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
 from e2e.agreement import assert_agrees
 from e2e.vision_models import TINY_VL, make_vision_model, roll_out_with_images
+from harness import program
 from safetensors.torch import load_file, save_file
 from waybill import TraceError, replay
 
@@ -58,6 +60,12 @@ def tiny(device, tmp_path_factory):
     )
 
 
+def assert_same_bits(rollouts, expected):
+    for ours, theirs in zip(rollouts, expected, strict=True):
+        assert torch.equal(ours.top_logprobs, theirs.top_logprobs)
+        assert torch.equal(ours.routes, theirs.routes)
+
+
 def test_agrees_with_transformers(tiny):
     model, _, rollouts = tiny
     for rollout in rollouts:
@@ -90,10 +98,15 @@ def test_baidus_config_and_names_give_the_same_bits(tiny, device, tmp_path):
     assert "vision_model.ln.bias" in renamed
     save_file(renamed, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(BAIDU))
-    rollouts = roll_out_with_images(tmp_path, tmp_path, "--device", device)
-    for ours, theirs in zip(rollouts, expected, strict=True):
-        assert torch.equal(ours.top_logprobs, theirs.top_logprobs)
-        assert torch.equal(ours.routes, theirs.routes)
+    assert_same_bits(roll_out_with_images(tmp_path, tmp_path, "--device", device), expected)
+
+
+def test_a_quantized_checkpoint_gives_the_bits_of_quantizing_at_load(tiny, device, tmp_path):
+    _, folder, _ = tiny
+    flags, out = ("--device", device, "--quantization", "w4afp8"), tmp_path / "out"
+    subprocess.run([program(), "quantize", folder, out, *flags], check=True)
+    expected = roll_out_with_images(folder, tmp_path, *flags)
+    assert_same_bits(roll_out_with_images(out, out, "--device", device), expected)
 
 
 @pytest.mark.parametrize("widths", ["other", "published"])
