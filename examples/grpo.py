@@ -31,7 +31,10 @@ MAX_RATIO = 2.0  # Truncates the importance weight of a token that the server fo
 def train(client: waybill.Client, steps: int) -> list[dict[str, float]]:
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+    # As in mixed precision, the optimizer has exact weights, and the model their bf16 roundings.
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    masters = [parameter.detach().clone() for parameter in parameters]
+    optimizer = torch.optim.Adam(masters, LEARNING_RATE, fused=True)
     routing = waybill.routing_shape(model)
 
     def roll_out(pairs: list[tuple[int, int]], n: int) -> tuple[list[waybill.Rollout], Tensor]:
@@ -56,9 +59,11 @@ def train(client: waybill.Client, steps: int) -> list[dict[str, float]]:
         logprobs, _ = score(model, rollouts, replay=True)
         weights = (logprobs.detach() - served).exp().clamp(max=MAX_RATIO)
         loss = -(advantages.flatten().repeat_interleave(lengths) * weights * logprobs).mean()
-        loss.backward()
+        for master, gradient in zip(masters, torch.autograd.grad(loss, parameters), strict=True):
+            master.grad = gradient
         optimizer.step()
-        optimizer.zero_grad()
+        for master, parameter in zip(masters, parameters, strict=True):
+            parameter.data.copy_(master.bfloat16())
         client.update_weights(model.state_dict())
 
         record = {

@@ -155,6 +155,15 @@ time.sleep(600)
     wait_until(lambda: not Path("/proc", pid, "exe").exists())
 
 
+def test_the_manuals_loop_runs_as_printed(monkeypatch):
+    manual = (ROOT / "docs" / "trainers.md").read_text()
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("PATH", str(program().parent), prepend=os.pathsep)
+    names = {}
+    exec(manual.partition("```python\n")[2].partition("```")[0], names)
+    assert (names["update"].version, names["update"].tensors_not_sent) == ("1", [])
+
+
 def test_the_grpo_example_trains_and_plots(tmp_path):
     plot = tmp_path / "plot.png"
     command = [sys.executable, ROOT / "examples" / "grpo.py", "--program", program()]
@@ -163,6 +172,6 @@ def test_the_grpo_example_trains_and_plots(tmp_path):
     assert result.returncode == 0, result.stderr
     before, *steps, _ = map(json.loads, result.stdout.splitlines())
     assert before["held-out reward"] == pytest.approx(0.52, abs=0.08)  # The model's card.
-    # Were the server still on the first weights, this would be ten times as large by the last step.
-    assert [step["KL with replay"] < 1e-3 for step in steps] == [True] * 3
+    # The server keeps up with the trainer.
+    assert [step["KL with replay"] < 3e-4 for step in steps] == [True] * 3
     assert plot.read_bytes().startswith(b"\x89PNG")

@@ -17,6 +17,7 @@ from server.calls import QUESTION, wait_until
 from trainers import senders
 from trainers.policies import PROMPTS, ROUTING, version
 
+FLAGS = ["--enable-return-routed-experts", "--device", "cpu", "--threads", 1]
 SLIME_SAMPLING = {
     "temperature": 1.0,
     "top_p": 1.0,
@@ -32,9 +33,16 @@ SLIME_SAMPLING = {
 
 @pytest.fixture(scope="module")
 def server():
-    flags = ["--enable-return-routed-experts", "--routed-experts-format", "prime-rl"]
-    flags += ["--logprobs-mode", "processed_logprobs", "--served-model-name", "sums"]
-    with serve(*flags, "--device", "cpu", "--threads", 1, "--max-num-seqs", 2) as running:
+    # sglang-router drops `return_routed_experts`, so traces must come unasked.
+    config = '{"enable_routing_replay": true, "routing_store_type": "response"}'
+    with serve(*FLAGS, "--routing-replay-config", config, "--max-num-seqs", 2) as running:
+        yield running
+
+
+@pytest.fixture
+def prime_server():
+    flags = ["--routed-experts-format", "prime-rl", "--logprobs-mode", "processed_logprobs"]
+    with serve(*FLAGS, *flags, "--served-model-name", "sums") as running:
         yield running
 
 
@@ -118,7 +126,8 @@ def test_slime_aborts_until_idle_updates_from_disk_and_continues(server, router,
     assert (info["weight_version"], info["cached_tokens"], version(server)) == ("41", 0, "41")
 
 
-def test_prime_rls_renderer_client_rolls_out_across_updates(server, policies):
+def test_prime_rls_renderer_client_rolls_out_across_updates(prime_server, policies):
+    server = prime_server
     renderers = pytest.importorskip("renderers")
     from openai import AsyncOpenAI
     from renderers.client import generate
