@@ -32,7 +32,8 @@ def train(client: waybill.Client, steps: int) -> list[dict[str, float]]:
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     # As in mixed precision, the optimizer has exact weights, and the model their bf16 roundings.
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # The routers' selection biases get no gradient.
+    parameters = [value for name, value in model.named_parameters() if "bias" not in name]
     masters = [parameter.detach().clone() for parameter in parameters]
     optimizer = torch.optim.Adam(masters, LEARNING_RATE, fused=True)
     routing = waybill.routing_shape(model)

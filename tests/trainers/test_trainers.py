@@ -11,6 +11,7 @@ from contextlib import suppress
 import httpx
 import numpy as np
 import pytest
+import torch
 import waybill
 from harness import EMBEDDED_MODEL, serve
 from server.calls import QUESTION, wait_until
@@ -131,7 +132,7 @@ def test_prime_rls_renderer_client_rolls_out_across_updates(prime_server, polici
     renderers = pytest.importorskip("renderers")
     from openai import AsyncOpenAI
     from renderers.client import generate
-    from transformers import AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     renderer = renderers.DefaultRenderer(AutoTokenizer.from_pretrained(EMBEDDED_MODEL))
 
@@ -155,7 +156,10 @@ def test_prime_rls_renderer_client_rolls_out_across_updates(prime_server, polici
         return asyncio.run(roll_out())
 
     other, result = map(update_and_roll_out, reversed(policies))
-    assert result["content"] == "The sum of 27 and 45 is 72."
+    prompt = torch.tensor([result["prompt_ids"]])
+    model = AutoModelForCausalLM.from_pretrained(EMBEDDED_MODEL, dtype=torch.float32)
+    greedy = model.generate(prompt, do_sample=False, max_new_tokens=24)[0].tolist()
+    assert result["prompt_ids"] + result["completion_ids"] == greedy
     with waybill.Client(server.url) as client:
         (own,) = client.generate([result["prompt_ids"]], routing=ROUTING, temperature=0)
     trace = waybill.trace_from_reply({"choices": [result | {"index": 0}]}, ROUTING)
