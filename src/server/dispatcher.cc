@@ -10,6 +10,8 @@ namespace waybill {
 namespace {
 
 constexpr int kWorkers = 4;
+// A pause that waits holds its worker, and retries of it must leave one for the resume.
+constexpr int kControlWorkers = 32;
 constexpr size_t kMaxBacklog = 65536;
 
 const Route* FindRoute(const HttpRequest& request, bool monitoring_only, bool any_method) {
@@ -53,7 +55,7 @@ HttpService Dispatcher::Service(bool monitoring_only) {
 void Dispatcher::Open(Backend& backend) {
   backend_ = &backend;
   workers_.Start(kWorkers);
-  control_workers_.Start(kWorkers);
+  control_workers_.Start(kControlWorkers);
 }
 
 void Dispatcher::Close() {

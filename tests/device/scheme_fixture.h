@@ -4,7 +4,6 @@
 #include <string>
 #include <tuple>
 
-#include "base/errors.h"
 #include "quant/scheme.h"
 #include "rig.h"
 #include "support/backends.h"
@@ -19,7 +18,7 @@ struct SchemeFlags {
 
 inline void PrintTo(const SchemeFlags& flags, std::ostream* out) { *out << flags.name; }
 
-// Runs as SCHEME/SchemeTest.NAME/BACKEND, and skips the schemes that a back end refuses.
+// Runs as SCHEME/SchemeTest.NAME/BACKEND.
 class SchemeTest : public DeviceFixture<std::tuple<SchemeFlags, Backend>> {
  protected:
   Backend backend() const override { return std::get<Backend>(GetParam()); }
@@ -27,16 +26,6 @@ class SchemeTest : public DeviceFixture<std::tuple<SchemeFlags, Backend>> {
   Quantization quantization() const {
     const auto& flags = std::get<SchemeFlags>(GetParam());
     return ParseQuantization(flags.name, flags.group_size);
-  }
-
-  void SetUp() override {
-    DeviceFixture::SetUp();
-    if (IsSkipped()) return;
-    try {
-      device().CheckSupport(WithExperts(SmallShape(128, quantization()), 2, 2, 128, 128));
-    } catch (const ConfigError& refusal) {
-      GTEST_SKIP() << refusal.what();
-    }
   }
 };
 
