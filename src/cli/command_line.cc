@@ -194,6 +194,7 @@ void AddSpeculationFlags(CLI::App& app, SpeculationFlags& flags) {
 }
 
 void AddRankFlags(CLI::App& app, RankFlags& flags, ParallelOptions& parallel) {
+  app.allow_non_standard_option_names();  // As in -dp.
   app.option_defaults()->group("Ranks");
   app.add_option("--data-parallel-size,--dp-size,--dp,-dp", flags.data_parallel_size,
                  "Ranks on all nodes; each is a process with its own GPU, requests and cache")
@@ -342,7 +343,6 @@ void AddForeignFlags(CLI::App& app) {
 }
 
 void AddServeFlags(CLI::App& app, CommandLine& line) {
-  app.allow_non_standard_option_names();  // As in -dp.
   const auto set_model = [&](const std::string& model) { line.model = model; };
   CLI::Option* positional = AddText(app, "MODEL", set_model, kModelHelp);
   AddText(app, "--model,--model-path", set_model, "MODEL, as a flag")

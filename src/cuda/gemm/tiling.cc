@@ -86,10 +86,10 @@ Tiling ChooseTiling(const Gemm& gemm, int multiprocessors) {
   // With more than a block to an SM, short tiles wait on L2.
   if (shape.count == 1 && MeanRows(gemm) >= 128 && short_tiling.blocks > multiprocessors &&
       HasTile(TileKind::kMedium, shape.scheme)) {
-    const bool narrow = CountTiles(gemm, TileKind::kMedium, 64) <= 100;
+    const bool narrow = CountTiles(gemm, TileKind::kMedium, 64) <= multiprocessors;
     const int tokens = narrow ? 64 : 128;
     const int blocks = std::min(CountTiles(gemm, TileKind::kMedium, tokens), multiprocessors);
-    return Fill(gemm, TileKind::kMedium, tokens, blocks, 226 * kKiB);
+    return Fill(gemm, TileKind::kMedium, tokens, blocks, kWholeMultiprocessor);
   }
   return short_tiling;
 }
