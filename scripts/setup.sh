@@ -6,7 +6,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 environments=${WAYBILL_ENV_DIR:-$root/.env}
 preset=${WAYBILL_PRESET:-release}
 build_dir=$root/build/$preset
-jobs=${WAYBILL_JOBS:-$(nproc)}
+cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # It would report those instead.
+jobs=${WAYBILL_JOBS:-$cores}
 
 fail() {
   printf 'waybill: %s\n' "$1" >&2

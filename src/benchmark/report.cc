@@ -15,6 +15,15 @@ void PrintList(std::ostream& out, const std::vector<Figure>& figures) {
   out << '\n' << std::flush;
 }
 
+// A slow machine's rates are small, and keep four digits all the same.
+std::string Format(double value, int decimals) {
+  if (!std::isfinite(value)) return "null";
+  if (decimals > 0 && value != 0) {
+    decimals = std::max(decimals, 3 - static_cast<int>(std::floor(std::log10(std::abs(value)))));
+  }
+  return fmt::format("{:.{}f}", value, decimals);
+}
+
 }  // namespace
 
 double Quantile(std::vector<double> values, double share) {
@@ -25,8 +34,7 @@ double Quantile(std::vector<double> values, double share) {
 }
 
 Figure::Figure(std::string_view figure_name, double value, int decimals)
-    : name(figure_name),
-      json(std::isfinite(value) ? fmt::format("{:.{}f}", value, decimals) : "null") {}
+    : name(figure_name), json(Format(value, decimals)) {}
 
 Figure::Figure(std::string_view figure_name, std::string_view text)
     : name(figure_name), json(fmt::format("{:?}", text)) {}

@@ -188,7 +188,7 @@ TEST(CommandLineTest, RefusalsNameTheFlag) {
                            "--device tpu",
                            "--log-level loud",
                            "--tensor-parallel-size 2",
-                           "--dp-size 0",
+                           "--data-parallel-size 0",
                            "--ep-size 2 --dp-size 4",
                            "--use-internode-ll-two-stage --dp-size 2",
                            "--expert-placement file --dp-size 2",
