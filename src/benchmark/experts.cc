@@ -27,9 +27,11 @@ ModelConfig ReadMoeLayers(const BenchOptions& options, const EngineOptions& engi
 void RunLayers(const DecoderWeights& weights, bool with_experts, Operations& operations) {
   operations.Embed(weights.embedding);
   for (const LayerWeights& layer : weights.layers) {
-    const auto& block = std::get<MoeBlock>(layer.ffn);
+    MoeBlock block = std::get<MoeBlock>(layer.ffn);
+    if (!with_experts) block.shared = {};  // A back end may start those as it routes.
     operations.Route(block);
-    if (with_experts) operations.RunExperts(block);
+    if (!with_experts) continue;  // There is nothing to combine.
+    operations.RunExperts(block);
     operations.Combine(block);
   }
 }

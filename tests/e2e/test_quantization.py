@@ -19,10 +19,13 @@ LEAST_CLOSENESS = 1.5
 
 
 @pytest.fixture
-def model(tmp_path):
+def model(request, tmp_path):
     """Also saved, as `model` in the test's folder."""
     model = make_model("glm4_moe", MODEL)
-    with damped(model, routed=1 / 4, others=1 / 8):
+    # The emulation lacks the GPU's bf16 softmax terms, which tip int8 codes. That hides most of
+    # what w8a8 does, unless the experts outweigh attention.
+    faint = request.node.name.endswith("[cuda-w8a8]")
+    with damped(model, routed=1 / 2 if faint else 1 / 4, others=1 / 64 if faint else 1 / 8):
         model.save_pretrained(tmp_path / "model")
         yield model
 
