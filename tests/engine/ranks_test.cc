@@ -44,6 +44,7 @@ TEST_F(RanksTest, AFrontAnswersAndCountsAsOneEngineDoes) {
   options_.seed = 5;
   options_.prefix_caching = false;
   std::vector<Request> requests;
+  requests.reserve(5);
   for (int theme = 0; theme < 5; ++theme) requests.push_back(SmallRequest(70, 6, theme));
   requests[1].logprobs = {.top = 2, .prompt_start = 3, .probes = {7}, .kept_sets = true};
   requests[1].sampling = {.top_k = 9, .logit_bias = {{7, 2}}};
