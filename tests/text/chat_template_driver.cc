@@ -25,7 +25,7 @@ Json Render(const Json& request) {
   };
   // Twice at once, since a server's threads share one template.
   std::future<std::string> other = std::async(std::launch::async, render);
-  const std::string text = render();
+  std::string text = render();
   if (other.get() != text) throw std::logic_error("two renderings differ");
   return text;
 }
