@@ -88,16 +88,16 @@ def assert_agrees(model: PreTrainedModel, rollouts: list[Rollout]) -> None:
 
 
 def closeness_to_emulation(
-    model: PreTrainedModel, rollouts: list[Rollout], quantization: str
+    model: PreTrainedModel, rollouts: list[Rollout], quantization: str, backend: str
 ) -> float:
     """How many times closer the rollouts are to the emulation than that is to bf16.
 
     Here bf16 is emulated too. transformers' own run rounds more, which would flatter the result.
     """
     with in_float32(model):
-        with emulating(model, Scheme(), Scheme()):
+        with emulating(model, Scheme(), Scheme(), backend):
             unquantized = score(model, rollouts).logprobs
-        with emulating(model, *QUANTIZATIONS[quantization]):
+        with emulating(model, *QUANTIZATIONS[quantization], backend):
             emulated = score(model, rollouts).logprobs
     ours, theirs = rms(served_logprobs(rollouts) - emulated), rms(emulated - unquantized)
     print(

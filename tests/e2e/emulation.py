@@ -7,10 +7,11 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, scaled_dot_product_attention, silu
+from torch.nn.functional import pad, silu
 from transformers import AttentionInterface, PreTrainedModel
 
 GROUP = 128
+PAGE, SEGMENT = 64, 256  # Of keys, in the GPU's attention.
 LARGEST_CODE = {"e4m3": 448.0, "int8": 127.0}
 
 
@@ -83,9 +84,25 @@ def combine(output_of: Callable[[int], Tensor], begin: int, end: int) -> Tensor:
     return to_bf16(combine(output_of, begin, middle) + combine(output_of, middle, end))
 
 
+def softmax_with_bf16_terms(scores: Tensor) -> Tensor:
+    """The GPU rounds each term under the peak that its segment has reached by the end of its page.
+
+    It rescales the terms to the whole row's peak afterwards, and sums them unrounded.
+    """
+    keys = scores.shape[-1]
+    padded = pad(scores, (0, -keys % SEGMENT), value=-torch.inf)
+    pages = padded.unflatten(-1, (-1, SEGMENT // PAGE, PAGE))
+    peaks = pages.amax(-1, keepdim=True).cummax(-2).values.clamp(min=-1e30)
+    terms = to_bf16((pages - peaks).exp())
+    shares = terms * (peaks - scores.logsumexp(-1)[..., None, None, None]).exp()
+    return shares.flatten(-3)[..., :keys]
+
+
 @contextmanager
-def emulating(model: PreTrainedModel, experts: Scheme, dense: Scheme) -> Iterator[None]:
-    """Makes a float32 model quantize and round as waybill does, on one sequence at a time."""
+def emulating(
+    model: PreTrainedModel, experts: Scheme, dense: Scheme, backend: str
+) -> Iterator[None]:
+    """Makes a float32 model quantize and round as that back end does, one sequence at a time."""
     forwards = {model.lm_head: lambda rows: to_bf16(rows) @ model.lm_head.weight.T}
     for name, module in model.model.layers.named_modules():
         if isinstance(module, nn.Linear):
@@ -93,7 +110,7 @@ def emulating(model: PreTrainedModel, experts: Scheme, dense: Scheme) -> Iterato
             forwards[module] = partial(_run_linear, module, dense, rounded_input)
         elif name.endswith(".experts"):
             forwards[module] = partial(_run_experts, module, experts)
-    AttentionInterface.register("rounded", _attend)
+    AttentionInterface.register("rounded", partial(_attend, backend))
     attention, model.config._attn_implementation = model.config._attn_implementation, "rounded"
     for module, forward in forwards.items():
         module.forward = forward
@@ -159,8 +176,11 @@ def _run_experts(
     return combine(output_of, 0, experts.num_experts)
 
 
-def _attend(module, query, key, value, mask, *, scaling, **_) -> tuple[Tensor, None]:
-    output = scaled_dot_product_attention(
-        to_bf16(query), to_bf16(key), value, is_causal=True, scale=scaling, enable_gqa=True
+def _attend(backend: str, module, query, key, value, mask, *, scaling, **_) -> tuple[Tensor, None]:
+    key, value = (
+        each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value)
     )
-    return output.transpose(1, 2), None
+    scores = to_bf16(query) @ to_bf16(key).mT * scaling
+    scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    shares = softmax_with_bf16_terms(scores) if backend == "cuda" else scores.softmax(-1)
+    return (shares @ value).transpose(1, 2), None

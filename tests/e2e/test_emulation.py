@@ -4,7 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from e2e.emulation import W4A8, W4AFP8, combine, multiply, quantize_rows, quantize_weights, to_e4m3
+from e2e.emulation import (
+    W4A8,
+    W4AFP8,
+    combine,
+    multiply,
+    quantize_rows,
+    quantize_weights,
+    softmax_with_bf16_terms,
+    to_e4m3,
+)
 
 
 @pytest.fixture
@@ -57,3 +66,11 @@ def test_one_output(scheme, first_codes, scales, output, weights, rows):
 def test_combine_sums_by_halves():
     outputs = torch.tensor([1.0, 256, 1, 1, 0, -256])
     assert combine(outputs.__getitem__, 0, 6) == 1
+
+
+def test_softmax_terms_are_rounded_under_their_segments_peak_so_far():
+    """1/3 rounds to 171/512 and 1/5 to 205/1024. A page's peak is 1, which stays as it is."""
+    weights = torch.zeros(260)
+    weights[[0, 1, 64, 128, 256]] = torch.tensor([3.0, 1, 15, 3, 1])
+    shares = softmax_with_bf16_terms(weights.log())[[0, 1, 64, 128, 256]] * weights.sum()
+    assert shares.tolist() == pytest.approx([3, 3 * 171 / 512, 15, 15 * 205 / 1024, 1], rel=1e-5)

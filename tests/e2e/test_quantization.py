@@ -19,13 +19,10 @@ LEAST_CLOSENESS = 1.5
 
 
 @pytest.fixture
-def model(request, tmp_path):
+def model(tmp_path):
     """Also saved, as `model` in the test's folder."""
     model = make_model("glm4_moe", MODEL)
-    # The emulation lacks the GPU's bf16 softmax terms, which tip int8 codes. That hides most of
-    # what w8a8 does, unless the experts outweigh attention.
-    faint = request.node.name.endswith("[cuda-w8a8]")
-    with damped(model, routed=1 / 2 if faint else 1 / 4, others=1 / 64 if faint else 1 / 8):
+    with damped(model, routed=1 / 4, others=1 / 8):
         model.save_pretrained(tmp_path / "model")
         yield model
 
@@ -34,14 +31,14 @@ def model(request, tmp_path):
 def test_follows_the_emulation(quantization, model, device, tmp_path):
     flags = ["--device", device, "--quantization", *quantization.split()]
     rollouts = roll_out(model, tmp_path / "model", tmp_path, *flags)
-    closeness = closeness_to_emulation(model, rollouts, quantization)
+    closeness = closeness_to_emulation(model, rollouts, quantization, device)
     assert closeness >= LEAST_CLOSENESS
     if quantization.startswith("w4afp8"):  # The two group sizes differ in activations alone.
         (other,) = {name for name in QUANTIZATIONS if "w4afp8" in name} - {quantization}
-        assert closeness > closeness_to_emulation(model, rollouts, other)
+        assert closeness > closeness_to_emulation(model, rollouts, other, device)
 
 
 def test_the_comparison_notices_a_server_that_does_not_quantize(model, tmp_path):
     rollouts = roll_out(model, tmp_path / "model", tmp_path, "--device", "cpu")
     for quantization in QUANTIZATIONS:
-        assert closeness_to_emulation(model, rollouts, quantization) < LEAST_CLOSENESS
+        assert closeness_to_emulation(model, rollouts, quantization, "cpu") < LEAST_CLOSENESS

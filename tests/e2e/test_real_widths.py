@@ -109,4 +109,4 @@ def test_w4afp8_is_several_times_closer_to_its_emulation_than_bf16_is(checkpoint
             if file.stem not in changed:
                 (folder / file.name).symlink_to(file)
         rollouts = roll_out(model, folder, tmp_path, "--device", device, "--quantization", "w4afp8")
-        assert closeness_to_emulation(model, rollouts, "w4afp8") >= 3
+        assert closeness_to_emulation(model, rollouts, "w4afp8", device) >= 3
