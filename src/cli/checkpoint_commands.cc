@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <memory>
 #include <ostream>
 
@@ -81,9 +80,7 @@ std::string DescribeMemory(const EngineOptions& options, ModelConfig config, con
   size_t weights = 0;
   size_t scratch = 0;
   for (int rank = 0; rank < (parallel.expert_parallel ? parallel.ranks : 1); ++rank) {
-    PlaceExperts(parallel, rank, config.shape);
-    int& capacity = config.shape.exchange.capacity;  // Cut as AgreeOnModel() cuts it.
-    capacity = std::min(capacity, static_cast<int>(std::bit_ceil<unsigned>(limits.rows)));
+    PlaceExperts(options, on_gpu, rank, config.shape);
     weights = std::max(weights, WeightBytes(sizing, config));
     scratch = std::max(scratch, sizing.ScratchBytes(config.shape, limits));
   }

@@ -47,7 +47,6 @@ std::vector<Setting> SettingsOf(const EngineOptions& options, bool on_gpu,
       {"--speculative-config's num_speculative_tokens", Text(options.speculation.drafts)},
       {"--speculative-config's num_model_steps", Text(options.speculation.model_drafts)},
       {"--speculative-config's adaptive", Text(options.speculation.adaptive)},
-      {"the hash of --expert-placement", Hash(HashExchange(shape.exchange))},
       {"--max-model-len", Text(options.max_model_len)},
       {"--max-num-seqs", Text(options.max_num_seqs)},
       {"--max-num-batched-tokens", Text(options.max_num_batched_tokens)},
@@ -57,14 +56,20 @@ std::vector<Setting> SettingsOf(const EngineOptions& options, bool on_gpu,
       {"--enforce-eager", Text(!options.graphs)},
       {"routing replay", Text(options.record_routes)},
       {"--routing-replay-config's debug_mode", Text(options.record_positions)},
+      // Last, since flags above have a say in it too.
+      {"the hash of --expert-placement", Hash(HashExchange(shape.exchange))},
   };
 }
 
 }  // namespace
 
-void PlaceExperts(const ParallelOptions& options, int rank, DecoderShape& shape) {
-  if (options.ranks == 1 || !options.expert_parallel) return;
-  shape.exchange = PlanExchange(shape, options.expert_placement, TopologyOf(options), rank);
+void PlaceExperts(const EngineOptions& options, bool on_gpu, int rank, DecoderShape& shape) {
+  const ParallelOptions& parallel = options.parallel;
+  if (parallel.ranks == 1 || !parallel.expert_parallel) return;
+  shape.exchange = PlanExchange(shape, parallel.expert_placement, TopologyOf(parallel), rank);
+  // No step fills more, even when a graph pads it.
+  const auto most_rows = static_cast<int>(std::bit_ceil<unsigned>(StepRows(options, on_gpu)));
+  shape.exchange.capacity = std::min(shape.exchange.capacity, most_rows);
 }
 
 void AgreeOnModel(Group& group, const EngineOptions& options, bool on_gpu, ModelConfig& config) {
@@ -74,11 +79,8 @@ void AgreeOnModel(Group& group, const EngineOptions& options, bool on_gpu, Model
                                   parallel.ranks, group.ranks()));
   }
   if (parallel.ranks == 1) return;
-  PlaceExperts(parallel, group.rank(), config.shape);
+  PlaceExperts(options, on_gpu, group.rank(), config.shape);
   group.Agree(SettingsOf(options, on_gpu, config.shape));
-  // No step fills more, even when a graph pads it.
-  const auto most_rows = static_cast<int>(std::bit_ceil<unsigned>(StepRows(options, on_gpu)));
-  config.shape.exchange.capacity = std::min(config.shape.exchange.capacity, most_rows);
 }
 
 void AgreeOnPlan(Group& group, MemoryPlan& plan) {

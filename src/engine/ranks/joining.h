@@ -10,7 +10,7 @@
 namespace waybill {
 
 // Sets the shape's exchange, as that rank has it. Needs no other rank.
-void PlaceExperts(const ParallelOptions& options, int rank, DecoderShape& shape);
+void PlaceExperts(const EngineOptions& options, bool on_gpu, int rank, DecoderShape& shape);
 
 // Does that, and refuses ranks whose options, back ends or models differ.
 void AgreeOnModel(Group& group, const EngineOptions& options, bool on_gpu, ModelConfig& config);
