@@ -4,11 +4,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <optional>
 #include <utility>
 
 #include "base/errors.h"
+#include "model/formats/readers.h"
 #include "quant/describe.h"
 
 namespace waybill {
@@ -117,6 +119,27 @@ void CheckScheme(const Source& source, const CodeFormat& format, const Scheme& s
   }
 }
 
+struct NamedScheme {
+  std::string tensor;
+  Scheme scheme;
+};
+
+// Layers of one kind are served alike. They are compared with each other, not with the served
+// scheme, because an update's codes suit any type of activations.
+void CheckActivations(const Source& source, const Scheme& scheme,
+                      std::optional<NamedScheme>& first) {
+  if (!first) first = {source.name, scheme};
+  if (scheme.activation == first->scheme.activation &&
+      scheme.activation_span == first->scheme.activation_span) {
+    return;
+  }
+  Refuse(source,
+         fmt::format("is for {}, but {} for {}; waybill has one scheme for the routed experts "
+                     "and one for all other layers, so give both the same input_activations "
+                     "in config.json's quantization_config",
+                     Describe(scheme), first->tensor, Describe(first->scheme)));
+}
+
 class SourceTaker {
  public:
   SourceTaker(const WeightTable& table, Checkpoint& checkpoint, bool transposed,
@@ -145,6 +168,7 @@ class SourceTaker {
     for (size_t slot = entry.first_slot; slot < entry.first_slot + entry.slots; ++slot) {
       CheckScheme(sources_[slot], format, SchemeOf(table_.slots[slot]));
     }
+    CheckActivations(whole, format.scheme, first_codes_[formats::IsRoutedExpert(module) ? 1 : 0]);
   }
 
   void TakeFloats(const TensorEntry& entry, const std::string& name) {
@@ -187,6 +211,7 @@ class SourceTaker {
   Checkpoint& checkpoint_;
   bool transposed_;
   std::span<Source> sources_;
+  std::array<std::optional<NamedScheme>, 2> first_codes_;  // Of dense layers, and of experts.
 };
 
 }  // namespace

@@ -167,6 +167,17 @@ def test_a_setting_that_cannot_be_followed_is_named(name, key, value, originals,
     assert f"{key} is " in result.stderr
 
 
+@pytest.mark.parametrize("inputs", [None, {"strategy": "group", "group_size": 128}])
+def test_only_experts_and_dense_layers_may_differ_in_activations(inputs, originals, tmp_path):
+    checkpoint, _ = convert(originals, "ct_w8a8")
+    groups = checkpoint.config["quantization_config"]["config_groups"]
+    for modules, status in [(r"\.experts\.", 0), (r"0\.self_attn", 1), (r"experts\.2", 1)]:
+        changes = {"targets": [f"re:.*{modules}"], "input_activations": inputs}
+        groups["group_1"] = groups["group_0"] | changes
+        result = load(checkpoint, tmp_path)
+        assert (result.returncode, result.stderr.count("input_activations")) == (status, status)
+
+
 NAN_CODES = torch.full((200, 140), torch.nan).to(torch.float8_e4m3fn)
 
 
