@@ -12,9 +12,9 @@ find_package(Threads REQUIRED)
 find_library(SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)  # Its .pc file would add the trainer.
 pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto)
 pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET hiredis>=1.2)
+pkg_check_modules(jpeg REQUIRED IMPORTED_TARGET libjpeg>=3)  # libjpeg-turbo, as Pillow has.
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(png REQUIRED IMPORTED_TARGET libpng)
-pkg_check_modules(turbojpeg REQUIRED IMPORTED_TARGET libturbojpeg>=3)
 pkg_check_modules(ucx REQUIRED ucx)  # Loaded at run time, not linked.
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)

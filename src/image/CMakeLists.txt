@@ -1,2 +1,2 @@
 waybill_module(image USES base
-               PRIVATE fmt::fmt PkgConfig::crypto PkgConfig::png PkgConfig::turbojpeg)
+               PRIVATE fmt::fmt PkgConfig::crypto PkgConfig::jpeg PkgConfig::png)

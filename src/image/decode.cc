@@ -2,12 +2,18 @@
 
 #include <fmt/format.h>
 #include <png.h>
-#include <turbojpeg.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdio>
 #include <cstring>
-#include <memory>
 #include <new>
+#include <vector>
+
+// clang-format off: the first needs <cstdio>, and the second needs the first.
+#include <jpeglib.h>
+#include <jerror.h>
+// clang-format on
 
 #include "base/arithmetic.h"
 
@@ -83,26 +89,71 @@ class PngReader {
   png_info* info_ = png_create_info_struct(png_);
 };
 
-Bitmap DecodeJpeg(std::string_view file) {
-  const std::unique_ptr<void, void (*)(tjhandle)> owner(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);
-  void* const jpeg = owner.get();
-  if (jpeg == nullptr) throw std::bad_alloc();
-  const auto check = [&](int status) {
-    if (status != 0) RefuseBroken("JPEG", tj3GetErrorStr(jpeg));
-  };
-  const auto* bytes = reinterpret_cast<const unsigned char*>(file.data());
-  check(tj3Set(jpeg, TJPARAM_STOPONWARNING, 1));
-  check(tj3Set(jpeg, TJPARAM_SCANLIMIT, kMaxJpegScans));
-  check(tj3DecompressHeader(jpeg, bytes, file.size()));
-  if (tj3Get(jpeg, TJPARAM_JPEGWIDTH) < 1) RefuseBroken("JPEG", "it has no frame");
-  const int colours = tj3Get(jpeg, TJPARAM_COLORSPACE);
-  if (colours == TJCS_CMYK || colours == TJCS_YCCK) {
-    throw ImageError("the JPEG is CMYK; convert it to RGB");
+class JpegReader {
+ public:
+  JpegReader() {
+    jpeg_.err = jpeg_std_error(&errors_);
+    errors_.error_exit = Refuse;
+    errors_.emit_message = Judge;
+    jpeg_create_decompress(&jpeg_);
+    jpeg_.progress = &progress_;
   }
-  Bitmap bitmap = MakeRoom(tj3Get(jpeg, TJPARAM_JPEGHEIGHT), tj3Get(jpeg, TJPARAM_JPEGWIDTH));
-  check(tj3Decompress8(jpeg, bytes, file.size(), bitmap.rgb.data(), /*pitch=*/0, TJPF_RGB));
-  return bitmap;
-}
+  JpegReader(const JpegReader&) = delete;
+  JpegReader& operator=(const JpegReader&) = delete;
+  ~JpegReader() { jpeg_destroy_decompress(&jpeg_); }
+
+  Bitmap Read(std::string_view file) {
+    jpeg_mem_src(&jpeg_, reinterpret_cast<const unsigned char*>(file.data()), file.size());
+    jpeg_read_header(&jpeg_, /*require_image=*/TRUE);
+    Bitmap bitmap = MakeRoom(jpeg_.image_height, jpeg_.image_width);
+    const bool has_inks = jpeg_.num_components == kInks;
+    jpeg_.out_color_space = has_inks ? JCS_CMYK : JCS_RGB;
+    jpeg_start_decompress(&jpeg_);
+    std::vector<uint8_t> inks(Product(bitmap.width, kInks));
+    for (int y = 0; y < bitmap.height; ++y) {
+      uint8_t* const rgb = &bitmap.rgb[Product(y, bitmap.width, kChannels)];
+      uint8_t* row = has_inks ? inks.data() : rgb;
+      jpeg_read_scanlines(&jpeg_, &row, 1);
+      if (has_inks) MixInks(inks, rgb);
+    }
+    return bitmap;
+  }
+
+ private:
+  static constexpr int kInks = 4;
+
+  // As Pillow does: with no profile, and with 255 for no ink, as Adobe's programs write it.
+  static void MixInks(const std::vector<uint8_t>& inks, uint8_t* rgb) {
+    for (size_t pixel = 0; pixel < inks.size(); pixel += kInks) {
+      for (int channel = 0; channel < kChannels; ++channel) {
+        *rgb++ = (inks[pixel + channel] * inks[pixel + kChannels] + 127) / 255;
+      }
+    }
+  }
+
+  [[noreturn]] static void Refuse(jpeg_common_struct* jpeg) {
+    std::array<char, JMSG_LENGTH_MAX> fault = {};
+    jpeg->err->format_message(jpeg, fault.data());
+    RefuseBroken("JPEG", fault.data());
+  }
+
+  // A negative level is a warning. Cameras and editors cause these four in whole files; the others
+  // mean that the library makes pixels up.
+  static void Judge(jpeg_common_struct* jpeg, int level) {
+    constexpr std::array kHarmless = {JWRN_ADOBE_XFORM, JWRN_EXTRANEOUS_DATA, JWRN_JFIF_MAJOR,
+                                      JWRN_NOT_SEQUENTIAL};
+    if (level < 0 && std::ranges::count(kHarmless, jpeg->err->msg_code) == 0) Refuse(jpeg);
+  }
+
+  static void LimitScans(jpeg_common_struct* jpeg) {
+    if (reinterpret_cast<jpeg_decompress_struct*>(jpeg)->input_scan_number <= kMaxJpegScans) return;
+    throw ImageError(fmt::format("the JPEG has over {} scans; save it again", kMaxJpegScans));
+  }
+
+  jpeg_error_mgr errors_ = {};
+  jpeg_progress_mgr progress_ = {.progress_monitor = LimitScans};
+  jpeg_decompress_struct jpeg_ = {};
+};
 
 // -1 for a character that is no digit.
 int Base64Digit(char c) {
@@ -117,9 +168,8 @@ int Base64Digit(char c) {
 
 std::string ReadInlineFile(std::string_view url) {
   constexpr std::string_view kEncoding = ";base64,";
-  if (const size_t at = url.find(kEncoding); url.starts_with("data:") && at != url.npos) {
-    url.remove_prefix(at + kEncoding.size());
-  }
+  const size_t at = url.starts_with("data:") ? url.find(kEncoding) : url.npos;
+  if (at != url.npos) url.remove_prefix(at + kEncoding.size());
   std::string file;
   file.reserve(url.size() / 4 * 3);
   uint32_t bits = 0;
@@ -127,6 +177,10 @@ std::string ReadInlineFile(std::string_view url) {
   for (const char c : url.substr(0, url.find_last_not_of("=\r\n") + 1)) {
     if (c == '\r' || c == '\n') continue;
     const int digit = Base64Digit(c);
+    if (digit < 0 && at != std::string_view::npos) {
+      throw ImageError(fmt::format(
+          "the image's base64 holds {:?}; send only A-Z, a-z, 0-9, + and /, and = at the end", c));
+    }
     if (digit < 0) {
       throw ImageError(
           "this server fetches no URL and opens no file; send the image inline, as "
@@ -143,7 +197,7 @@ std::string ReadInlineFile(std::string_view url) {
 
 Bitmap DecodeImage(std::string_view file) {
   if (file.starts_with("\x89PNG")) return PngReader(file).Read();
-  if (file.starts_with("\xff\xd8")) return DecodeJpeg(file);
+  if (file.starts_with("\xff\xd8")) return JpegReader().Read(file);
   throw ImageError("the file is neither PNG nor JPEG; convert it to one of them");
 }
 

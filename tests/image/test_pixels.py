@@ -67,8 +67,24 @@ def test_every_kind_of_png_and_jpeg():
     files += [raw_png(2, 2, b"\0abc\0ABC\0klmxyz", interlaced=True)]
     files += [encoded(rgb, "jpeg", subsampling=subsampling) for subsampling in range(3)]
     files += [encoded(rgb, "jpeg", progressive=True), encoded(rgb.convert("L"), "jpeg")]
+    files += [encoded(Image.merge("CMYK", translucent.split()), "jpeg")]
     for file in files:
         assert_as_pillow(file)
+
+
+def test_flaws_of_cameras_and_editors_that_change_no_pixel():
+    jpeg = encoded(picture(45, 67), "jpeg")
+    frame, scan = jpeg.index(b"\xff\xc0"), jpeg.index(b"\xff\xda")
+    assert_as_pillow(jpeg[:frame] + b"stray" + jpeg[frame:])
+    assert_as_pillow(jpeg[:-2] + bytes(40) + jpeg[-2:] + b"a trailer")
+    assert_as_pillow(jpeg.replace(b"JFIF\0\1", b"JFIF\0\2"))
+    assert_as_pillow(jpeg[: scan + 11] + bytes(3) + jpeg[scan + 14 :])  # No range of coefficients.
+
+
+def test_a_fault_in_base64_is_named():
+    command = [program("image_driver"), str(CELL), str(CELL)]
+    result = subprocess.run(command, input=b"data:image/png;base64,iVBO%2B", capture_output=True)
+    assert b"base64 holds '%'" in result.stderr
 
 
 def test_what_cannot_be_read_exactly_or_is_too_large_is_refused():
@@ -82,7 +98,8 @@ def test_what_cannot_be_read_exactly_or_is_too_large_is_refused():
         (png[:100] + bytes(50) + png[150:], "PNG is broken"),
         (jpeg[:-200], "JPEG is broken"),
         (jpeg[:2], "JPEG is broken"),
-        (encoded(picture(8, 8).convert("CMYK"), "jpeg"), "CMYK"),
+        (jpeg[: frame - 5] + b"stray" + jpeg[frame - 5 : -200], "JPEG is broken"),
+        (jpeg[:-200] + jpeg[-2:], "JPEG is broken"),
         (raw_png(1, 1, bytes(3), depth=16, colour=0), "16-bit grey"),
         (encoded(picture(8, 8), "gif"), "neither PNG nor JPEG"),
         (b"", "neither PNG nor JPEG"),
