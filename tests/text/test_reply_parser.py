@@ -61,12 +61,17 @@ PROPERTIES = {
     "code": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "level": {"enum": ["1", "2"]},
     "mode": {"$ref": "#/$defs/Mode"},
+    "alias": {"$ref": "#/$defs/Alias"},
+    "version": {"type": ["integer", "string"]},
+    "ratio": {"type": ["number", "string"]},
 }
-PARAMETERS = {"properties": PROPERTIES, "$defs": {"Mode": {"const": "true"}}}
+DEFINITIONS = {"Alias": {"anyOf": [{"$ref": "#/$defs/Mode"}]}, "Mode": {"const": "true"}}
+PARAMETERS = {"properties": PROPERTIES, "$defs": DEFINITIONS}
 TOOLS = [{"type": "function", "function": {"name": "look.up", "parameters": PARAMETERS}}]
 ARGUMENTS = {"text": AWKWARD, "zip": "10115", "quoted": '"hi"', "count": 2**70, "days": [1, 2.0]}
 ARGUMENTS |= {"at": {"name": "]", "z": None}, "exact": False, "note": None, "code": "7"}
 ARGUMENTS |= {"level": "2", "mode": "true", "unlisted": 1e-07, "unlisted too": "seven"}
+ARGUMENTS |= {"alias": "true", "version": "3.10", "ratio": 3.1}
 CALLS = [["look.up", ARGUMENTS], ["now", {}], ["look.up", {"text": ""}]]
 
 

@@ -18,9 +18,11 @@ struct JsonType {
 };
 
 constexpr unsigned kString = 1;
+constexpr unsigned kInteger = 2;
+constexpr unsigned kFraction = 64;
 constexpr auto kTypes = std::to_array<JsonType>({{"string", "\"", kString},
-                                                 {"number", "-0123456789", 2},
-                                                 {"integer", "", 2},
+                                                 {"number", "", kInteger | kFraction},
+                                                 {"integer", "-0123456789", kInteger},
                                                  {"boolean", "tf", 4},
                                                  {"null", "n", 8},
                                                  {"array", "[", 16},
@@ -40,7 +42,9 @@ unsigned TypeNamed(std::string_view name) {
 unsigned TypeOf(std::string_view text) {
   if (text.empty() || text.find('\0') != std::string_view::npos || !Json::accept(text)) return 0;
   for (const JsonType& type : kTypes) {
-    if (type.first_bytes.find(text.front()) != std::string_view::npos) return type.bit;
+    if (type.first_bytes.find(text.front()) == std::string_view::npos) continue;
+    const bool fraction = type.bit == kInteger && text.find_first_of(".eE") != text.npos;
+    return fraction ? kFraction : type.bit;
   }
   return 0;
 }
@@ -56,6 +60,9 @@ const Json& Member(const Json& object, std::string_view key) {
 }
 
 using Definitions = std::map<std::string, unsigned>;
+
+// The longest chain of $ref that is sure to be followed, as from an alias of a union to an enum.
+constexpr int kMaxReferences = 4;
 
 // 0 if the schema does not say. The depth is that of a request, which is bounded.
 unsigned AllowedTypes(const Json& schema, const Definitions& definitions) {
@@ -164,10 +171,12 @@ ArgumentTypes::ArgumentTypes(const Json& tools) {
     if (!name.is_string()) continue;
     const Json& parameters = Member(function, "parameters");
     Definitions definitions;
-    for (const std::string place : {"$defs", "definitions"}) {
-      const std::string prefix = "#/" + place + "/";
-      for (const auto& entry : Member(parameters, place).items()) {
-        definitions[prefix + entry.key()] = AllowedTypes(entry.value(), {});
+    for (int pass = 0; pass < kMaxReferences; ++pass) {
+      for (const std::string place : {"$defs", "definitions"}) {
+        const std::string prefix = "#/" + place + "/";
+        for (const auto& entry : Member(parameters, place).items()) {
+          definitions[prefix + entry.key()] = AllowedTypes(entry.value(), definitions);
+        }
       }
     }
     ByName<unsigned>& types = types_[name.get<std::string>()];
