@@ -149,18 +149,40 @@ void CpuExecutor::Embed(const Matrix& table) {
 void CpuExecutor::WriteCache(const AttentionBlock& block) {
   Normalize(block.norm, std::array{DenseReader(block.qkv.weights)}, rows_);
   RunLinear(block.qkv, Finish::kRound, scratch_.dense_results);
-  pool_.For(rows_, [&](int row, int /*thread*/) {
-    kernels_.append_to_cache(Describe(row, block), Turns(row));
+  // Neighbouring tasks are one head's rows, whose keys share cache lines.
+  pool_.For(shape_.kv_heads * rows_, [&](int task, int /*thread*/) {
+    const int row = task % rows_;
+    kernels_.append_to_cache(Describe(row, block), task / rows_, Turns(row));
   });
+}
+
+int CpuExecutor::CutIntoRuns() {
+  int runs = 0;
+  for (int row = 0; row < rows_; ++row) {
+    const RowPlace* place = scratch_.places + row;
+    const bool follows = row > 0 && place->pages == place[-1].pages &&
+                         place->position == place[-1].position + 1 &&
+                         place->position % kPageTokens != 0;
+    if (!follows || scratch_.runs[runs - 1].count == kRunRows) scratch_.runs[runs++] = {row, 0};
+    ++scratch_.runs[runs - 1].count;
+  }
+  return runs;
 }
 
 void CpuExecutor::Attend(const AttentionBlock& block) {
   WriteCache(block);
   // Neighbouring tasks are one head's rows, which read the same keys.
-  pool_.For(shape_.kv_heads * rows_, [&](int task, int /*thread*/) {
-    const int row = task % rows_;
-    kernels_.attend(Describe(row, block), task / rows_,
-                    scratch_.attended + Product(row, shape_.heads, shape_.head_dim));
+  const int runs = CutIntoRuns();
+  const size_t width = Product(shape_.heads, shape_.head_dim);
+  pool_.For(shape_.kv_heads * runs, [&](int task, int /*thread*/) {
+    const auto [row, count] = scratch_.runs[task % runs];
+    kernels_.attend({.first = Describe(row, block),
+                     .rows = count,
+                     .causal = true,
+                     .qkv_stride = static_cast<size_t>(block.qkv.weights.shape.outputs()),
+                     .out = scratch_.attended + row * width,
+                     .out_stride = width},
+                    task / runs);
   });
 
   Quantize(scratch_.attended, rows_, DenseReader(block.out.weights));

@@ -73,6 +73,8 @@ class CpuExecutor final : public Executor, private Operations {
   void SampleDrafts();
 
   void PlaceRows();
+  // Fills the list of runs that attend together, and returns its length.
+  int CutIntoRuns();
   void WriteTurns(int row);
   void SupplyFeatures();
   StepResult Results() const;

@@ -26,7 +26,7 @@ static Kernels TargetKernels() {
           .embed = Embed,
           .normalize = Normalize,
           .quantize = QuantizeRow,
-          .multiply = Multiply,
+          .multiply = Multiply<ThisMachine>,
           .rope_turns = RopeTurns,
           .append_to_cache = AppendToCache,
           .attend = Attend,

@@ -75,6 +75,20 @@ struct AttentionRow {
   float* qkv;
 };
 
+// Whatever the number of queries for each KV head, this many rows of them fill whole tiles.
+constexpr int kRunRows = 6;
+
+// Neighbouring rows of one sequence, whose queries share their walks over its keys.
+struct AttentionRun {
+  AttentionRow first;
+  int rows;
+  // If so, each row's position follows the last one's, in the same page. Otherwise all are equal.
+  bool causal;
+  size_t qkv_stride;
+  float* out;  // The first row's results, for all heads. It may be that row's `qkv`.
+  size_t out_stride;
+};
+
 // Rows to be summed by the combine tree: single experts', or whole subtrees' by their first expert.
 struct Terms {
   bool packed = false;  // The rows are Bf16, not floats.
@@ -114,11 +128,11 @@ struct Kernels {
 
   // Writes the cosines of position * frequencies, then the sines, all times `magnitude`.
   void (*rope_turns)(std::span<const float> frequencies, int position, float magnitude, float* out);
-  // Applies the qk-norm and RoPE in place, and writes K and V to the page. `turns` has an angle for
-  // each element that turns, negative for the first of a pair.
-  void (*append_to_cache)(const AttentionRow& row, const float* turns);
-  // Writes the results of one KV head's queries to their places in the row `out`.
-  void (*attend)(const AttentionRow& row, int kv_head, float* out);
+  // Both act on one KV head and its queries. The first applies the qk-norm and RoPE in place, and
+  // writes K and V to the page. `turns` has an angle for each element that turns, negative for the
+  // first of a pair.
+  void (*append_to_cache)(const AttentionRow& row, int kv_head, const float* turns);
+  void (*attend)(const AttentionRun& run, int kv_head);
 
   void (*choose_experts)(const Router& router, std::span<const float> logits,
                          std::span<ExpertId> ids, float* weights);

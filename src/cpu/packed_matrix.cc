@@ -30,8 +30,7 @@ PackedMatrix::PackedMatrix(const Matrix& matrix)
       format(FormatOf(shape)),
       groups(GroupsOf(shape.inputs)),
       panels(CeilDiv(result_width(), gated() ? kGatedWidth : kPanelWidth)),
-      group_bytes(Product(LinesPerGroup(format) + (HasScales(format) ? 1 : 0), kPanelWidth,
-                          sizeof(uint32_t))) {
+      group_bytes(GroupBytes(format)) {
   if (shape.role == MatrixRole::kRouter) shape.scheme = {};
 }
 

@@ -39,16 +39,35 @@ constexpr int CodeShift(Format format, int i) {
 // Integer weights are stored with this added, as x86 multiplies unsigned bytes by signed ones.
 constexpr int CodeOffset(Format format) { return format == Format::kInt4 ? 8 : 128; }
 
-// A row of activations is a run of one of these two. A scale that spans the row is repeated.
+constexpr size_t GroupBytes(Format format) {
+  return Product(LinesPerGroup(format) + (HasScales(format) ? 1 : 0), kPanelWidth,
+                 sizeof(uint32_t));
+}
+
+// One of the two is 1, as the scheme has it.
+struct RowScales {
+  float group = 1;
+  float row = 1;  // The same in every group, and applied after the last.
+
+  static RowScales Of(float scale, Span span) {
+    return span == Span::kRow ? RowScales{.row = scale} : RowScales{.group = scale};
+  }
+  float value(Span span) const { return span == Span::kRow ? row : group; }
+};
+
+// A row of activations is a run of one of these two. Both start with their scales.
 struct FloatGroup {
+  RowScales scales;
   float codes[kGroupSize];  // Each as the number that it stands for.
-  float scale;
 };
 
 struct IntGroup {
-  int8_t codes[kGroupSize];
-  float scale;
-  int32_t code_sum;  // To take the weights' offset out again.
+  RowScales scales;
+  int8_t codes[kGroupSize];  // Within -127 to 127.
+  // These take the weights' offset out again. For each half of the group there are two int16: -8
+  // times the sum of codes 0 and 1 of every four, and the same for codes 2 and 3.
+  uint32_t nibble_offsets[2];
+  int32_t code_sum;
 };
 
 // Enough for a row of any scheme.

@@ -18,6 +18,7 @@ Scratch::Scratch(const DecoderShape& shape, const StepLimits& limits, int thread
   const int qkv_width = q_width + 2 * shape.kv_heads * shape.head_dim;
 
   places = layout.Take<RowPlace>(rows);
+  runs = layout.Take<Slice>(rows);
   turns = layout.Take<float>(rows * 4 * shape.rope.frequencies.size());
   residual = layout.Take<float>(rows * shape.hidden);
   blocks = layout.Take<RowBlock>(CeilDiv(std::max(rows, slots), kBlockRows) + shape.experts);

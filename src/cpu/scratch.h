@@ -23,6 +23,7 @@ struct Scratch {
   Scratch(const DecoderShape& shape, const StepLimits& limits, int threads, ArenaLayout& layout);
 
   RowPlace* places;
+  Slice* runs;   // Of rows that attend together.
   float* turns;  // [row][cosines, sines]
   float* residual;
   RowBlock* blocks;         // Of the current GEMM.

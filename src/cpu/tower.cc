@@ -156,14 +156,22 @@ void Tower::Activate(Activation activation) {
 void Tower::Attend() {
   const PageLayout cache(attention_, scratch_.keys);
   const AttentionBlock block;
-  pool_.For(rows_, [&](int row, int /*thread*/) {
+  pool_.For(attention_.heads * rows_, [&](int task, int /*thread*/) {
+    const int row = task % rows_;
     kernels_.append_to_cache({attention_, cache, block, pages_.data(), row, Output(row)},
-                             Turns(row));
+                             task / rows_, Turns(row));
   });
   // A head's result takes its query's place. Neighbouring tasks read the same keys.
-  pool_.For(attention_.heads * rows_, [&](int task, int /*thread*/) {
-    float* qkv = Output(task % rows_);
-    kernels_.attend({attention_, cache, block, pages_.data(), rows_ - 1, qkv}, task / rows_, qkv);
+  const int runs = CeilDiv(rows_, kRunRows);
+  pool_.For(attention_.heads * runs, [&](int task, int /*thread*/) {
+    const int row = task % runs * kRunRows;
+    kernels_.attend({.first = {attention_, cache, block, pages_.data(), rows_ - 1, Output(row)},
+                     .rows = std::min(kRunRows, rows_ - row),
+                     .causal = false,
+                     .qkv_stride = static_cast<size_t>(width_),
+                     .out = Output(row),
+                     .out_stride = static_cast<size_t>(width_)},
+                    task / runs);
   });
   const int width = decoder_.vision.width;
   MakeInputs(rows_, width,

@@ -6,6 +6,8 @@
 #define WAYBILL_CPU_SIMD_ATTENTION_INL_H_
 #endif
 
+#include <utility>
+
 #include "cpu/simd/rows-inl.h"
 #include "cpu/simd/tile-inl.h"
 #include "quant/cache_scale.h"
@@ -99,20 +101,18 @@ HWY_NOINLINE inline void WidenHead(const PageLayout& cache, std::byte* head, uin
   }
 }
 
-inline void AppendToCache(const AttentionRow& row, const float* turns) {
+inline void AppendToCache(const AttentionRow& row, int kv_head, const float* turns) {
   const DecoderShape& shape = row.shape;
   const int dim = shape.head_dim;
-  const PageId page = row.pages[row.position / kPageTokens];
-  for (int head = 0; head < shape.heads; ++head) {
+  const int group = shape.heads / shape.kv_heads;
+  for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
     PrepareHead(shape, row.block.q_norm, turns, row.qkv + Product(head, dim));
   }
-  for (int head = 0; head < shape.kv_heads; ++head) {
-    float* key = row.qkv + Product(shape.heads + head, dim);
-    PrepareHead(shape, row.block.k_norm, turns, key);
-    const auto store = shape.fp8_cache ? StoreKeyAndValue<uint8_t> : StoreKeyAndValue<uint16_t>;
-    store(row, key, key + Product(shape.kv_heads, dim),
-          row.cache.Head(page, row.block.layer, head));
-  }
+  float* key = row.qkv + Product(shape.heads + kv_head, dim);
+  PrepareHead(shape, row.block.k_norm, turns, key);
+  const auto store = shape.fp8_cache ? StoreKeyAndValue<uint8_t> : StoreKeyAndValue<uint16_t>;
+  store(row, key, key + Product(shape.kv_heads, dim),
+        row.cache.Head(row.pages[row.position / kPageTokens], row.block.layer, kv_head));
 }
 
 // One query's online softmax, a page at a time.
@@ -120,15 +120,23 @@ struct QueryState {
   // Turns a page's dot products into `weights`, and shrinks what earlier pages gave to match.
   // Whatever lies outside the slots [begin, end) is ignored.
   HWY_NOINLINE void Weigh(int begin, int end, float scale, int padded_dim) {
-    Floats scores[kPageTokens / kLanes];
+    constexpr int kVectors = kPageTokens / kLanes;
+    if (begin > 0 || end < kPageTokens) {
+      for (int i = 0; i < kPageTokens; i += kLanes) {
+        const Floats slots = hn::Iota(kF32, i);
+        const auto present = hn::And(hn::Ge(slots, Splat(static_cast<float>(begin))),
+                                     hn::Lt(slots, Splat(static_cast<float>(end))));
+        const Floats score = hn::Mul(hn::Load(kF32, weights + i), Splat(scale));
+        hn::Store(hn::IfThenElse(present, score, Splat(-kInfinity)), kF32, weights + i);
+      }
+      scale = 1;
+    }
+    Floats scores[kVectors];
     Floats largest = Splat(peak);
-    for (int i = 0; i < kPageTokens; i += kLanes) {
-      const Floats slots = hn::Iota(kF32, i);
-      const auto present = hn::And(hn::Ge(slots, Splat(static_cast<float>(begin))),
-                                   hn::Lt(slots, Splat(static_cast<float>(end))));
-      const Floats score = hn::Mul(hn::Load(kF32, weights + i), Splat(scale));
-      scores[i / kLanes] = hn::IfThenElse(present, score, Splat(-kInfinity));
-      largest = hn::Max(largest, scores[i / kLanes]);
+    HWY_UNROLL(16)
+    for (int v = 0; v < kVectors; ++v) {
+      scores[v] = hn::Mul(hn::Load(kF32, weights + Product(v, kLanes)), Splat(scale));
+      largest = hn::Max(largest, scores[v]);
     }
     largest = hn::MaxOfLanes(kF32, largest);
     const Floats shrink = Exp(hn::Sub(Splat(peak), largest));
@@ -143,111 +151,158 @@ struct QueryState {
     }
   }
 
-  void Start(const float* head, int dim, int padded_dim) {
+  void Start(const float* head, int dim, int padded_dim, int last_position) {
     for (int i = 0; i < padded_dim; i += kLanes) {
       hn::Store(LoadAt(head, i, dim), kF32, query + i);
       hn::Store(hn::Zero(kF32), kF32, sums + i);
     }
-    std::fill_n(totals, kPageTokens, 0.0f);
+    for (int i = 0; i < kPageTokens; i += kLanes) {
+      hn::Store(hn::Zero(kF32), kF32, totals + i);
+      hn::Store(hn::Zero(kF32), kF32, weights + i);
+    }
     peak = -kInfinity;
+    keys = last_position + 1;
   }
+
+  // Of the slots that it sees in the page that starts at position `first`.
+  int End(int first) const { return std::min(kPageTokens, keys - first); }
 
   void Finish(int dim, float* out) const {
     const auto total = static_cast<float>(
         SumOf(kPageTokens, [&](int i) HWY_ATTR { return hn::Load(kF32, totals + i); }));
-    for (int i = 0; i < dim; i += kLanes) {
-      StoreAt(RoundBf16(hn::Div(hn::Load(kF32, sums + i), Splat(total))), out, i, dim);
+    const auto mean = [&](int i) HWY_ATTR {
+      return RoundBf16(hn::Div(hn::Load(kF32, sums + i), Splat(total)));
+    };
+    for (int i = 0; i < dim; i += 2 * kLanes) {
+      const Floats even = mean(i);
+      const Floats odd = mean(i + kLanes);
+      StoreAt(hn::InterleaveWholeLower(kF32, even, odd), out, i, dim);
+      if (i + kLanes < dim)
+        StoreAt(hn::InterleaveWholeUpper(kF32, even, odd), out, i + kLanes, dim);
     }
   }
 
   HWY_ALIGN float query[kMaxHeadDim];
-  float sums[kMaxHeadDim];     // Of the weighted values.
+  // Of the weighted values. Each two vectors hold the even elements and then the odd ones, which is
+  // how bf16 pairs come apart.
+  float sums[kMaxHeadDim];
   float weights[kPageTokens];  // Of the current page's keys.
   float totals[kPageTokens];   // Of the weights, apart for each place in a page.
   float peak;
+  int keys;
 };
 
-template <int kHeads>
-HWY_INLINE void ScoreKeys(const uint32_t* keys, int dim, QueryState* states) {
-  using Tile = FloatTile<kHeads>;
-  const float* queries[kHeads];
-  for (int h = 0; h < kHeads; ++h) queries[h] = states[h].query;
+template <int kQueries>
+HWY_INLINE void ScoreKeys(const uint32_t* keys, int end, int dim, QueryState* states,
+                          ReadAhead ahead) {
+  constexpr int kVectors = ThisMachine::TileVectors(kQueries);
+  const float* queries[kQueries];
+  HWY_UNROLL(6)
+  for (int q = 0; q < kQueries; ++q) queries[q] = states[q].query;
   HWY_UNROLL(1)
-  for (int column = 0; column < kPageTokens; column += Tile::kColumns) {
-    Tile tile;
-    tile.template AddLines<Format::kBf16>(queries, keys + column, CeilDiv(dim, 2));
-    HWY_UNROLL(24)
-    for (int i = 0; i < kHeads * Tile::kVectors; ++i) {
-      const int h = i / Tile::kVectors;
-      const int v = i % Tile::kVectors;
-      hn::Store(tile.sums[h][v], kF32, &states[h].weights[column + v * kLanes]);
-    }
+  for (int column = 0; column < end; column += kVectors * kLanes) {
+    FloatTile<kQueries, kVectors> tile;
+    tile.template AddLines<Format::kBf16>(queries, keys + column, kPanelWidth, CeilDiv(dim, 2),
+                                          ahead);
+    ForEachSum<kQueries, kVectors>([&](int q, int v) HWY_ATTR {
+      hn::Store(tile.sums[q][v], kF32, &states[q].weights[column + v * kLanes]);
+    });
   }
 }
 
-template <int kHeads>
-HWY_INLINE void AddValues(const uint16_t* values, int begin, int end, int padded_dim,
-                          QueryState* states) {
-  using Tile = FloatTile<kHeads>;
-  const float* weights[kHeads];
-  for (int h = 0; h < kHeads; ++h) weights[h] = states[h].weights;
-  for (int column = 0; column < padded_dim; column += Tile::kColumns) {
-    Tile tile;
-    for (int key = begin; key < end; ++key) {
-      Floats columns[Tile::kVectors];
-      HWY_UNROLL(4)
-      for (int v = 0; v < Tile::kVectors; ++v) {
-        columns[v] = FromBf16(hn::LoadU(kU16, &values[key * padded_dim + column + v * kLanes]));
+// A query never touches a value that it does not see, which may be NaN.
+template <int kQueries>
+HWY_INLINE void AddValues(const uint32_t* pairs, int first, int begin, int padded_dim,
+                          QueryState* states, ReadAhead ahead) {
+  constexpr int kVectors = ThisMachine::TileVectors(kQueries);
+  const float* weights[kQueries];
+  HWY_UNROLL(6)
+  for (int q = 0; q < kQueries; ++q) weights[q] = states[q].weights;
+  const size_t seen_by_all = std::max(begin, states[0].End(first));
+  const size_t seen_by_any = states[kQueries - 1].End(first);
+  HWY_UNROLL(1)
+  for (int column = 0; column < padded_dim; column += kVectors * kLanes) {
+    FloatTile<kQueries, kVectors> tile;
+    Floats columns[kVectors];
+    const auto load = [&](size_t key) HWY_ATTR {
+      const uint32_t* words = pairs + key * (padded_dim / 2) + column / 2;
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) {
+        columns[v] = Decode<Format::kBf16>(hn::LoadU(kU32, words + Product(v / 2, kLanes)), v % 2);
       }
+    };
+    HWY_UNROLL(1)
+    for (size_t key = begin; key < seen_by_all; ++key) {
+      ahead.Fetch(Product(kVectors, kLanes, sizeof(Bf16)));
+      load(key);
       tile.Add(weights, key, columns);
     }
-    HWY_UNROLL(24)
-    for (int i = 0; i < kHeads * Tile::kVectors; ++i) {
-      const int h = i / Tile::kVectors;
-      const int v = i % Tile::kVectors;
-      float* sum = &states[h].sums[column + v * kLanes];
-      hn::Store(hn::Add(hn::Load(kF32, sum), tile.sums[h][v]), kF32, sum);
+    for (size_t key = seen_by_all; key < seen_by_any; ++key) {
+      load(key);
+      HWY_UNROLL(6)
+      for (int q = 1; q < kQueries; ++q) {
+        if (std::cmp_less(key, states[q].End(first))) tile.AddToRow(q, weights[q][key], columns);
+      }
     }
+    ForEachSum<kQueries, kVectors>([&](int q, int v) HWY_ATTR {
+      float* sum = &states[q].sums[column + v * kLanes];
+      hn::Store(hn::Add(hn::Load(kF32, sum), tile.sums[q][v]), kF32, sum);
+    });
   }
 }
 
-// Walks the pages once for `heads` queries, which share each load.
-template <int kHeads = kTileRows>
-void WalkPages(const AttentionRow& row, int kv_head, int heads, QueryState* states) {
-  if constexpr (kHeads > 1) {
-    if (heads < kHeads) return WalkPages<kHeads - 1>(row, kv_head, heads, states);
+// Walks the pages once for `count` queries, which share each load. They end in the same page, in
+// rising order.
+template <int kQueries = kTileRows>
+HWY_NOINLINE HWY_FLATTEN void WalkPages(const AttentionRow& row, int kv_head, int count,
+                                        QueryState* states) {
+  if constexpr (kQueries > 1) {
+    if (count < kQueries) return WalkPages<kQueries - 1>(row, kv_head, count, states);
   }
   const int padded_dim = row.cache.padded_dim();
+  const int keys = states[kQueries - 1].keys;
+  const auto head_at = [&](int position) {
+    return row.cache.Head(row.pages[position / kPageTokens], row.block.layer, kv_head);
+  };
   HWY_ALIGN uint16_t widened[2 * kPageTokens * kMaxHeadDim];
-  for (int first = 0; first <= row.position; first += kPageTokens) {
-    const PageId page = row.pages[first / kPageTokens];
+  for (int first = 0; first < keys; first += kPageTokens) {
     const int begin = first == 0 ? row.block.first_key : 0;
-    const int end = std::min(kPageTokens, row.position + 1 - first);
-    std::byte* stored = row.cache.Head(page, row.block.layer, kv_head);
+    std::byte* stored = head_at(first);
     if (row.shape.fp8_cache) WidenHead(row.cache, stored, widened);
-    const uint16_t* head = row.shape.fp8_cache ? widened : reinterpret_cast<uint16_t*>(stored);
-    ScoreKeys<kHeads>(reinterpret_cast<const uint32_t*>(head), row.shape.head_dim, states);
+    const auto* head =
+        static_cast<const uint32_t*>(row.shape.fp8_cache ? static_cast<void*>(widened) : stored);
+    const uint32_t* values = head + row.cache.key_elements() / 2;
+    ScoreKeys<kQueries>(head, states[kQueries - 1].End(first), row.shape.head_dim, states,
+                        ReadAhead(values));
     HWY_UNROLL(1)
-    for (int h = 0; h < kHeads; ++h) {
-      states[h].Weigh(begin, end, row.shape.attention_scale, padded_dim);
+    for (int q = 0; q < kQueries; ++q) {
+      states[q].Weigh(begin, states[q].End(first), row.shape.attention_scale, padded_dim);
     }
-    AddValues<kHeads>(head + row.cache.key_elements(), begin, end, padded_dim, states);
+    AddValues<kQueries>(values, first, begin, padded_dim, states,
+                        ReadAhead(head_at(std::min(first + kPageTokens, keys - 1))));
   }
 }
 
-inline void Attend(const AttentionRow& row, int kv_head, float* out) {
+inline void Attend(const AttentionRun& run, int kv_head) {
+  const AttentionRow& row = run.first;
   const int dim = row.shape.head_dim;
   const int group = row.shape.heads / row.shape.kv_heads;
-  const int per_walk = CeilDiv(group, CeilDiv(group, kTileRows));
-  const int end = (kv_head + 1) * group;
+  const int queries = run.rows * group;
+  const int per_walk = CeilDiv(queries, CeilDiv(queries, kTileRows));
+  const auto head_of = [&](int query, float* rows, size_t stride) {
+    return rows + query / group * stride + Product(kv_head * group + query % group, dim);
+  };
   QueryState states[kTileRows];
-  for (int first = kv_head * group; first < end; first += per_walk) {
-    const int heads = std::min(per_walk, end - first);
-    for (int h = 0; h < heads; ++h) {
-      states[h].Start(row.qkv + Product(first + h, dim), dim, row.cache.padded_dim());
+  for (int first = 0; first < queries; first += per_walk) {
+    const int count = std::min(per_walk, queries - first);
+    for (int q = 0; q < count; ++q) {
+      states[q].Start(head_of(first + q, row.qkv, run.qkv_stride), dim, row.cache.padded_dim(),
+                      row.position + (run.causal ? (first + q) / group : 0));
     }
-    WalkPages(row, kv_head, heads, states);
-    for (int h = 0; h < heads; ++h) states[h].Finish(dim, out + Product(first + h, dim));
+    WalkPages(row, kv_head, count, states);
+    for (int q = 0; q < count; ++q) {
+      states[q].Finish(dim, head_of(first + q, run.out, run.out_stride));
+    }
   }
 }
 

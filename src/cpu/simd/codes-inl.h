@@ -19,6 +19,7 @@ constexpr uint32_t kE4m3ExponentShift = 120 << 23;  // From e4m3's bias to fp32'
 inline void Rotate(float* group) {
   constexpr int kVectors = kGroupSize / kLanes;
   Floats x[kVectors];
+  HWY_UNROLL(32)
   for (int v = 0; v < kVectors; ++v) x[v] = hn::LoadU(kF32, group + Product(v, kLanes));
   const Ints lanes = hn::Iota(kI32, 0);
   HWY_UNROLL(4)
@@ -26,10 +27,12 @@ inline void Rotate(float* group) {
     const auto partners = hn::IndicesFromVec(kF32, hn::Xor(lanes, hn::Set(kI32, stride)));
     const auto second = hn::RebindMask(kF32, hn::TestBit(lanes, hn::Set(kI32, stride)));
     const Floats signs = hn::IfThenElse(second, Splat(-1), Splat(1));
+    HWY_UNROLL(32)
     for (Floats& v : x) v = hn::MulAdd(v, signs, hn::TableLookupLanes(v, partners));
   }
   HWY_UNROLL(5)
   for (int stride = 1; stride < kVectors; stride *= 2) {
+    HWY_UNROLL(32)
     for (int v = 0; v < kVectors; ++v) {
       if ((v & stride) != 0) continue;
       const Floats first = x[v];
@@ -37,6 +40,7 @@ inline void Rotate(float* group) {
       x[v + stride] = hn::Sub(first, x[v + stride]);
     }
   }
+  HWY_UNROLL(32)
   for (int v = 0; v < kVectors; ++v) hn::StoreU(x[v], kF32, group + Product(v, kLanes));
 }
 

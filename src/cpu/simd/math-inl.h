@@ -29,6 +29,7 @@ HWY_INLINE Floats RoundBf16(Floats x) {
 template <size_t kTerms>
 HWY_INLINE Floats Polynomial(Floats x, const float (&coefficients)[kTerms]) {
   Floats sum = Splat(coefficients[0]);
+  HWY_UNROLL(8)
   for (size_t i = 1; i < kTerms; ++i) sum = hn::MulAdd(sum, x, Splat(coefficients[i]));
   return sum;
 }
@@ -64,6 +65,17 @@ HWY_INLINE Floats Log(Floats x) {
 HWY_INLINE Floats Log1p(Floats x) {
   const Floats sum = hn::Add(x, Splat(1));
   return hn::Add(Log(sum), hn::Div(hn::Sub(x, hn::Sub(sum, Splat(1))), sum));
+}
+
+// Both require a normal v below 1.
+HWY_INLINE Floats GumbelNoise(Floats v) { return hn::Neg(Log(hn::Neg(Log1p(hn::Neg(v))))); }
+
+// A cheap bound on that. The noise is below -ln v, and a float's bits rise no faster than its
+// logarithm. The margin covers rounding.
+HWY_INLINE Floats MostGumbelNoise(Floats v) {
+  constexpr float kLn2 = std::numbers::ln2_v<float>;
+  return hn::NegMulAdd(hn::ConvertTo(kF32, hn::BitCast(kI32, v)), Splat(kLn2 * 0x1p-23f),
+                       Splat(127 * kLn2 + 0.01f));
 }
 
 HWY_INLINE Floats Sigmoid(Floats x) {

@@ -6,9 +6,7 @@
 #define WAYBILL_CPU_SIMD_RECORDS_INL_H_
 #endif
 
-#include <numeric>
-
-#include "cpu/simd/codes-inl.h"
+#include "cpu/simd/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace waybill::cpu::HWY_NAMESPACE {
@@ -18,13 +16,14 @@ constexpr hn::Rebind<uint8_t, decltype(kU32)> kRecordBytes;
 inline void EncodeRow(const std::byte* row, const PackedMatrix& matrix, std::byte* record,
                       float* scales) {
   const Element element = matrix.shape.scheme.activation;
+  const Span span = matrix.shape.scheme.activation_span;
   for (int group = 0; group < matrix.groups; ++group) {
     const size_t first = Product(group, kGroupSize);
     float& scale = scales[matrix.one_scale_per_row() ? 0 : group];
     if (element == Element::kInt8) {
       const IntGroup& in = reinterpret_cast<const IntGroup*>(row)[group];
       std::copy_n(in.codes, kGroupSize, reinterpret_cast<int8_t*>(record) + first);
-      scale = in.scale;
+      scale = in.scales.value(span);
       continue;
     }
     const FloatGroup& in = reinterpret_cast<const FloatGroup*>(row)[group];
@@ -37,13 +36,14 @@ inline void EncodeRow(const std::byte* row, const PackedMatrix& matrix, std::byt
                    reinterpret_cast<uint8_t*>(record) + first + k);
       }
     }
-    if (element == Element::kE4m3) scale = in.scale;
+    if (element == Element::kE4m3) scale = in.scales.value(span);
   }
 }
 
 inline void DecodeRow(const std::byte* record, const float* scales, const PackedMatrix& matrix,
                       std::byte* row) {
   const Element element = matrix.shape.scheme.activation;
+  const Span span = matrix.shape.scheme.activation_span;
   for (int group = 0; group < matrix.groups; ++group) {
     const size_t first = Product(group, kGroupSize);
     const float scale =
@@ -51,8 +51,8 @@ inline void DecodeRow(const std::byte* record, const float* scales, const Packed
     if (element == Element::kInt8) {
       IntGroup& out = reinterpret_cast<IntGroup*>(row)[group];
       std::copy_n(reinterpret_cast<const int8_t*>(record) + first, kGroupSize, out.codes);
-      out.scale = scale;
-      out.code_sum = std::accumulate(out.codes, out.codes + kGroupSize, 0);
+      out.scales = RowScales::Of(scale, span);
+      SumCodes(out);
       continue;
     }
     FloatGroup& out = reinterpret_cast<FloatGroup*>(row)[group];
@@ -67,7 +67,7 @@ inline void DecodeRow(const std::byte* record, const float* scales, const Packed
       }
       hn::StoreU(x, kF32, out.codes + k);
     }
-    out.scale = scale;
+    out.scales = RowScales::Of(scale, span);
   }
 }
 

@@ -143,23 +143,31 @@ inline void TemperAndCut(const Draw& draw, float largest, float* values, int siz
   if (draw.min_p > 0) cut_below(std::min(hn::GetLane(Log(Splat(draw.min_p))), 0.0f));
 }
 
-HWY_INLINE Floats GumbelNoise(uint64_t key, TokenId first) {
+// UnitInterval() of each token's word.
+HWY_INLINE Floats Uniforms(uint64_t key, TokenId first) {
   const Words words = RandomWords(key, hn::Iota(kU32, first));
   const Floats whole = hn::ConvertTo(kF32, hn::BitCast(kI32, hn::ShiftRight<1>(words)));
-  const Floats v =
-      hn::Min(hn::Mul(hn::Add(whole, Splat(0.5f)), Splat(0x1p-31f)), Splat(1 - 0x1p-24f));
-  return hn::Neg(Log(hn::Neg(Log1p(hn::Neg(v)))));
+  return hn::Min(hn::Mul(hn::Add(whole, Splat(0.5f)), Splat(0x1p-31f)), Splat(1 - 0x1p-24f));
 }
 
-inline TokenId NoisyArgMax(TokenValues t, uint64_t noise_key, float* work) {
+// Few tokens can pass the best so far, and only those need the logarithms of their noise.
+inline TokenId NoisyArgMax(TokenValues t, uint64_t noise_key) {
   // The noise lies between -2.9 and 22.2, and the largest t is 0.
   constexpr float kHopeless = -26;
+  float best = -kInfinity;
+  TokenId token = 0;
   for (int i = 0; i < t.size; i += kLanes) {
-    Floats x = t.At(i);
-    if (!hn::AllTrue(kF32, hn::Lt(x, Splat(kHopeless)))) x = hn::Add(x, GumbelNoise(noise_key, i));
-    hn::StoreU(x, kF32, work + i);
+    const Floats x = t.At(i);
+    if (hn::AllTrue(kF32, hn::Lt(x, Splat(kHopeless)))) continue;
+    const Floats v = Uniforms(noise_key, i);
+    if (hn::AllTrue(kF32, hn::Lt(hn::Add(x, MostGumbelNoise(v)), Splat(best)))) continue;
+    const Floats noisy = hn::Add(x, GumbelNoise(v));
+    const float largest = hn::ReduceMax(kF32, noisy);
+    if (!(largest > best)) continue;
+    best = largest;
+    token = i + static_cast<int>(hn::FindKnownFirstTrue(kF32, hn::Eq(noisy, Splat(largest))));
   }
-  return ArgMax(work, t.size);
+  return token;
 }
 
 inline void WriteKeptSet(TokenValues values, uint32_t* words) {
@@ -188,7 +196,7 @@ inline DrawResult DrawToken(const DrawTask& task) {
   if (task.kept_set != nullptr) WriteKeptSet(processed, task.kept_set);
   TokenId token = draw.forced;
   if (token == kNoToken) {
-    token = greedy ? ArgMax(edited, size) : NoisyArgMax(processed, draw.noise_key, work);
+    token = greedy ? ArgMax(edited, size) : NoisyArgMax(processed, draw.noise_key);
   }
 
   const Distribution reported(

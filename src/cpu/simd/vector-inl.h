@@ -73,10 +73,12 @@ HWY_INLINE double SumOf(int size, const Term& term) {
     Floats parts[kParts];
     for (Floats& part : parts) part = hn::Zero(kF32);
     for (int i = start; i < std::min(size, start + kRun); i += kVirtualLanes) {
+      HWY_UNROLL(4)
       for (int p = 0; p < kParts; ++p) parts[p] = hn::Add(parts[p], term(i + p * kLanes));
     }
     float lanes[kVirtualLanes];
     for (int i = 0; i < kVirtualLanes; i += kLanes) hn::StoreU(parts[i / kLanes], kF32, &lanes[i]);
+    HWY_UNROLL(4)
     for (int half = kVirtualLanes / 2; half > 0; half /= 2) {
       for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
     }
