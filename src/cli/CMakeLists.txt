@@ -1,7 +1,8 @@
 waybill_module(cli USES benchmark checkpoint cpu cuda engine model server text
                PRIVATE CLI11::CLI11 spdlog::spdlog EXCLUDE "/main\\.cc$")
-# Flags are parsed once, and optimising CLI11 takes far longer.
-set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)
+# Flags are parsed once, and optimising that takes far longer.
+file(GLOB flag_sources CONFIGURE_DEPENDS flags/*.cc)
+set_source_files_properties(${flag_sources} PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(run.cc PROPERTIES COMPILE_DEFINITIONS
                             WAYBILL_VERSION="${PROJECT_VERSION}")
 

@@ -92,6 +92,7 @@ TEST(CommandLineTest, FlagsReachTheirOptions) {
   EXPECT_EQ(line.server.served_model_name, "[a,b]");
   EXPECT_EQ(line.server.chat_template, "t.jinja");
   EXPECT_TRUE(line.server.replay.enable_routing_replay);
+  EXPECT_EQ(Parse("serve --port 08010").server.port, 8010);
 }
 
 TEST(CommandLineTest, EachSpellingOfSpeculationGivesItsCounts) {
