@@ -20,3 +20,4 @@ if(WAYBILL_TESTS)
 endif()
 
 include(cmake/Install.cmake)
+include(cmake/Package.cmake)

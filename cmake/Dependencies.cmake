@@ -1,3 +1,4 @@
+# The installed CMake package reads this file too.
 find_package(Boost 1.88 CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(CURL REQUIRED)

@@ -1,7 +1,7 @@
 # A module may use only those before it.
 set(WAYBILL_MODULES
     base quant checkpoint text image device cpu cuda cache replay parallel model scheduler engine
-    server benchmark cli)
+    api server benchmark cli)
 
 # Each module's headers are reached through a folder that holds nothing else, so including a module
 # that is not among USES (or theirs) fails to compile.
@@ -9,7 +9,7 @@ function(waybill_expose_headers target name folder)
   set(include_dir ${PROJECT_BINARY_DIR}/include/${name})
   file(MAKE_DIRECTORY ${include_dir})
   file(CREATE_LINK ${folder} ${include_dir}/${name} SYMBOLIC)
-  target_include_directories(${target} PUBLIC ${include_dir})
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${include_dir}>)
 endfunction()
 
 # waybill_module(NAME [USES module...] [PUBLIC library...] [PRIVATE library...]

@@ -1,4 +1,4 @@
-// The public C++ API. An engine works on token ids: text and stores belong to its callers.
+// An engine works on token ids: text and stores belong to its callers.
 #pragma once
 
 #include <array>
