@@ -22,11 +22,17 @@ file(WRITE ${PROJECT_BINARY_DIR}/programs.txt "${program_lines}\n")
 
 # glibc and the NVIDIA driver must be the host's own.
 set(host_libraries "^ld-linux" "^lib(c|cuda|dl|m|mvec|pthread|resolv|rt|util)\\.so")
+set(library_path "$ORIGIN/../lib")
 
 foreach(program IN LISTS programs)
-  set_target_properties(${program} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+  # A path that CMake means to rewrite is padded with empty entries, each of which stands for the
+  # working folder. So the build has the installed path, and the toolchain's folder after it.
+  set_target_properties(${program} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+                        INSTALL_RPATH ${library_path} INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS ${program} RUNTIME_DEPENDENCY_SET ${program} RUNTIME DESTINATION bin
           COMPONENT ${program})
+  install(CODE "file(RPATH_SET FILE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/bin/${program}\"
+                     NEW_RPATH [[${library_path}]])" COMPONENT ${program})
   install(RUNTIME_DEPENDENCY_SET ${program} PRE_EXCLUDE_REGEXES ${host_libraries}
           LIBRARY DESTINATION lib COMPONENT ${program})
 endforeach()
