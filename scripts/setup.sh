@@ -70,6 +70,10 @@ use_build_environment() {
   if [[ -n $nvcc && $("$nvcc" --version) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] < 13)); then
     nvcc=
   fi
+  if [[ -n ${WAYBILL_TOOLCHAIN:-} ]]; then # The caller's own conda environment, as it is.
+    export WAYBILL_PREFIX=$WAYBILL_TOOLCHAIN WAYBILL_NVCC=$nvcc
+    return
+  fi
   if has_nvidia_driver; then
     toolkit=(cuda-version=13.0 nccl) # Loaded at run time, from the program's library path.
     if [[ -z $nvcc ]]; then
@@ -93,11 +97,13 @@ with_toolchain() {
 }
 
 run_build() {
+  local packages=$WAYBILL_PREFIX/.packages
+  [[ -f $packages ]] || packages=$WAYBILL_PREFIX/conda-meta/history
   # Changed packages keep their old file times, so a new environment needs a new configuration.
-  if ! cmp -s "$WAYBILL_PREFIX/.packages" "$build_dir/.configured"; then
+  if ! cmp -s "$packages" "$build_dir/.configured"; then
     echo "waybill: building in $build_dir; the first time takes some minutes" >&2
     with_toolchain cmake -S "$root" --preset "$preset" --fresh --log-level=NOTICE >&2
-    cp "$WAYBILL_PREFIX/.packages" "$build_dir/.configured"
+    cp "$packages" "$build_dir/.configured"
   fi
   with_toolchain ninja -C "$build_dir" -j "$jobs" "$@" |
     sed -u -e '/^ninja: \(no work to do\|Entering directory\)/d' -e '/Re-checking globbed/d' >&2

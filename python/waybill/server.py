@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 import time
 import urllib.request
@@ -15,6 +14,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Self, TextIO
+
+from waybill.program import default_program, environment
 
 _SECONDS_TO_STOP = 120  # For the server to write its last traces.
 _LOG_LINES = 100_000
@@ -94,16 +95,18 @@ class Server:
 
 def serve(
     *args: object,
-    program: str | os.PathLike[str] = "waybill",
+    program: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     echo: TextIO | None = None,
     timeout: float = 3600,
 ) -> Server:
     """Runs `waybill serve ARGS`, on a free port unless they name one, and waits until it is ready.
 
+    `program` is by default the server that came with this package, or else `waybill` on the PATH.
     `env` is added to the environment, and `echo` gets a copy of the log. The server ends when this
     process does, however that happens.
     """
+    program = program or default_program()
     if shutil.which(program) is None:
         raise ServerError(
             f"there is no program {os.fspath(program)!r}; put waybill on the PATH, or name it"
@@ -126,7 +129,7 @@ def spawn(command: Sequence[object], env: Mapping[str, str] | None) -> subproces
                 [str(word) for word in command],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                env={"WAYBILL_PYTHON": sys.executable, **os.environ, **(env or {})},
+                env={**environment(), **(env or {})},
                 encoding="utf-8",
                 errors="replace",
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),

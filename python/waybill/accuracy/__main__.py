@@ -13,6 +13,7 @@ from pathlib import Path
 
 from waybill import LocalStore, TraceError, overlap
 from waybill.accuracy.rollouts import CHATS, Client, Rollouts, SuiteError, serving
+from waybill.program import default_program
 
 BASELINE_OVERLAP = 0.999  # FastDeploy's.
 PROMPTS = (
@@ -67,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--reference-device", default="cpu", help="where it runs, once the server has ended")
     add("--min-overlap", type=float, default=0.9, help="of its own choices, in every layer")
     add("--max-kl", type=float, default=0.05, help="to it, with the trace forced")
-    add("--program", default="waybill", help="the server")
+    add("--program", default=default_program(), help="the server")
     return parser
 
 
