@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 
 namespace waybill {
 namespace {
@@ -48,15 +49,19 @@ std::string ReadTextFile(const std::filesystem::path& path) {
   }
   if (std::ferror(file.get()) != 0) ThrowUnreadable(path, errno);
   RefuseLfsPointer(path, text);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    throw FileError(fmt::format("{} is in UTF-16; save it as UTF-8", path.string()));
+  }
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
   return text;
 }
 
 nlohmann::json ReadJsonFile(const std::filesystem::path& path) {
+  const std::string text = ReadTextFile(path);
   nlohmann::json json;
   try {
-    json = nlohmann::json::parse(ReadTextFile(path));
-  } catch (const nlohmann::json::exception& error) {
+    json = ParseJson(text);
+  } catch (const Error& error) {
     throw FileError(fmt::format("{} is not valid JSON ({}); mend it or download it again",
                                 path.string(), error.what()));
   }

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 
 namespace waybill {
 namespace {
@@ -46,14 +47,12 @@ void CheckForeignFlag(const ForeignFlag& flag, std::string_view value) {
 }
 
 bool ParseGraphConfig(std::string_view json) {
-  const auto config = nlohmann::json::parse(json, nullptr, /*allow_exceptions=*/false);
-  if (config.is_object()) {
-    const auto graphs = config.find("use_cudagraph");
-    if (graphs == config.end()) return true;
-    if (graphs->is_boolean()) return graphs->get<bool>();
-  }
-  throw ConfigError(fmt::format(
-      R"(--graph-optimization-config is {}; use JSON such as {{"use_cudagraph": false}})", json));
+  const auto config =
+      ParseJsonFlag("--graph-optimization-config", json, R"({"use_cudagraph": false})");
+  const auto graphs = config.find("use_cudagraph");
+  if (graphs == config.end()) return true;
+  if (graphs->is_boolean()) return graphs->get<bool>();
+  throw ConfigError("--graph-optimization-config's use_cudagraph must be true or false");
 }
 
 }  // namespace waybill

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 #include "device/step.h"
 #include "quant/scheme.h"
 
@@ -25,12 +26,7 @@ constexpr std::string_view kExact = "waybill accepts a draft only if it is the t
 class Keys {
  public:
   explicit Keys(const std::string& text)
-      : left_(Json::parse(text, nullptr, /*allow_exceptions=*/false)) {
-    if (left_.is_object()) return;
-    throw ConfigError(fmt::format(
-        "--speculative-config is '{}', which is not a JSON object; write, for example, '{}'", text,
-        kExample));
-  }
+      : left_(ParseJsonFlag("--speculative-config", text, kExample)) {}
 
   bool empty() const { return left_.empty(); }
 

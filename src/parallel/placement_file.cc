@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <string>
 
@@ -20,7 +21,8 @@ std::vector<ExpertId> ReadRank(const Json& list, const std::string& where, int e
   }
   std::vector<ExpertId> held;
   for (const Json& id : list) {
-    if (!id.is_number_unsigned() || id.get<uint64_t>() >= static_cast<uint64_t>(experts)) {
+    const double number = id.is_number() ? id.get<double>() : -1;
+    if (number < 0 || number >= experts || std::trunc(number) != number) {
       throw FileError(fmt::format(
           "{} holds {}; the model's experts are the integers 0 to {}", where,
           id.is_number() ? id.dump() : std::string("a JSON ") + id.type_name(), experts - 1));

@@ -9,6 +9,7 @@
 #include <ranges>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 
 namespace waybill {
 namespace {
@@ -63,11 +64,12 @@ Quantization FromEntry(const Entry& entry) {
 }
 
 Quantization FromJson(std::string_view text) {
-  const auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!json.is_object() || !json.contains("quantization")) {
-    throw ConfigError(
-        R"(--quantization must be a name, or JSON such as {"quantization": "mix_quant", )"
-        R"("moe_quant_type": "w4afp8", "dense_quant_type": "block_wise_fp8"})");
+  constexpr std::string_view kExample =
+      R"({"quantization": "mix_quant", "moe_quant_type": "w4afp8", )"
+      R"("dense_quant_type": "block_wise_fp8"})";
+  const auto json = ParseJsonFlag("--quantization", text, kExample);
+  if (!json.contains("quantization")) {
+    throw ConfigError(fmt::format("--quantization must be a name, or JSON such as {}", kExample));
   }
   const std::string name = ReadName(json, "quantization");
   if (name != "mix_quant") return FromEntry(Find(name, "--quantization"));

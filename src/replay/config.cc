@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 
 namespace waybill {
 namespace {
@@ -88,12 +89,9 @@ RoutingDtype ParseDtype(const Json& config) {
 }  // namespace
 
 ReplayConfig ParseReplayConfig(std::string_view json) {
-  const Json given = Json::parse(json, nullptr, /*allow_exceptions=*/false);
-  if (!given.is_object()) {
-    throw ConfigError(
-        fmt::format("--routing-replay-config is not a JSON object; write, for example, '{}'",
-                    R"({"enable_routing_replay": true, "local_store_dir": "./traces"})"));
-  }
+  const Json given =
+      ParseJsonFlag("--routing-replay-config", json,
+                    R"({"enable_routing_replay": true, "local_store_dir": "./traces"})");
   const ReplayConfig defaults;
   const StoreType type = ParseStoreType(given);
   return {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "text/tokenizer.h"
+#include "text/utf8.h"
 
 namespace waybill {
 namespace {
@@ -55,6 +56,7 @@ ServedModel::ServedModel(ServerOptions options, const EngineInfo& info,
       reply_syntax_(ChooseSyntax(options_, chat_template_)),
       routing_shape_(RoutingShapeOf(info)) {
   if (name().empty()) options_.served_model_name = info.options.model.string();
+  options_.served_model_name = RepairUtf8(name());  // A folder's name may be any bytes.
   const std::vector<std::string_view> tags = TagsOf(reply_syntax_);
   for (TokenId token = 0; token < vocabulary().size(); ++token) {
     const std::string_view bytes = vocabulary().Bytes(token);
