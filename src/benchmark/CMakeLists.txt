@@ -1,1 +1,1 @@
-waybill_module(benchmark USES engine model PRIVATE CURL::libcurl)
+waybill_module(benchmark USES cpu engine model PRIVATE CURL::libcurl)

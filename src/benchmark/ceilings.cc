@@ -4,8 +4,10 @@
 #include <array>
 #include <functional>
 #include <limits>
+#include <set>
 #include <stdexcept>
 
+#include "cpu/rates.h"
 #include "device/arena_layout.h"
 
 namespace waybill {
@@ -17,7 +19,6 @@ struct Sizes {
   int rows, inputs, outputs;
 };
 constexpr Sizes kGpuSizes = {size_t{2} << 30, 4096, 8192, 32768};
-constexpr Sizes kCpuSizes = {size_t{256} << 20, 256, 1024, 4096};
 
 struct Probe {
   Element activation;
@@ -26,7 +27,8 @@ struct Probe {
 };
 constexpr auto kProbes = std::to_array<Probe>({{Element::kBf16, "bf16", "bf16_tflops"},
                                                {Element::kE4m3, "wfp8afp8", "fp8_tflops"},
-                                               {Element::kInt8, "w8a8", "int8_tflops"}});
+                                               {Element::kInt8, "w8a8", "int8_tflops"},
+                                               {Element::kInt4, "", "int4_tflops"}});
 
 double BestSeconds(const std::function<void()>& work) {
   double best = std::numeric_limits<double>::infinity();
@@ -98,27 +100,42 @@ double MeasureGemm(Device& device, const Sizes& sizes, const Quantization& quant
 
 }  // namespace
 
-Ceilings::Ceilings(Device& device, bool on_gpu, const Quantization& quantization)
+Ceilings::Ceilings(Device& device, bool on_gpu, const EngineOptions& options,
+                   const ModelConfig& model)
     : device_(device) {
-  const Sizes& sizes = on_gpu ? kGpuSizes : kCpuSizes;
-  bytes_per_second_ = MeasureBandwidth(device, sizes.bytes);
-  const std::array used = {Element::kBf16, quantization.dense.activation,
-                           quantization.experts.activation};
-  for (const Probe& probe : kProbes) {
-    if (std::ranges::count(used, probe.activation) == 0) continue;
-    flops_per_second_[probe.activation] =
-        MeasureGemm(device, sizes, ParseQuantization(probe.quantization));
+  const Quantization& quantization = model.shape.quantization;
+  const std::set used = {Element::kBf16, quantization.dense.activation,
+                         quantization.experts.activation, model.head_scheme().activation};
+  if (on_gpu) {
+    bytes_per_second_ = MeasureBandwidth(device, kGpuSizes.bytes);
+    for (const Probe& probe : kProbes) {
+      if (!used.contains(probe.activation)) continue;
+      flops_per_second_[probe.activation] =
+          MeasureGemm(device, kGpuSizes, ParseQuantization(probe.quantization));
+    }
+    return;
   }
+  const cpu::Rates rates =
+      cpu::MeasureRates({.threads = options.threads, .simd_target = options.simd_target});
+  bytes_per_second_ = rates.read_bytes;
+  for (const Element activation : used) {
+    flops_per_second_[activation] =
+        activation == Element::kInt8 ? rates.int8_operations : rates.float_operations;
+  }
+  if (used.contains(Element::kInt8)) flops_per_second_[Element::kInt4] = rates.int4_operations;
 }
 
-double Ceilings::Seconds(double bytes, double flops, Element activation) const {
-  return std::max(bytes / bytes_per_second_, flops / flops_per_second_.at(activation));
+Cost Ceilings::Of(double bytes, double flops, const Scheme& scheme) const {
+  const bool nibbles = scheme.weight == Element::kInt4 && scheme.activation == Element::kInt8 &&
+                       flops_per_second_.contains(Element::kInt4);
+  const double rate = flops_per_second_.at(nibbles ? Element::kInt4 : scheme.activation);
+  return {bytes, flops, std::max(bytes / bytes_per_second_, flops / rate)};
 }
 
-double Ceilings::Seconds(const MatrixShape& shape, double rows, double used) const {
-  if (shape.inputs == 0) return 0;
-  return Seconds(used * device_.PackedBytes(shape) / shape.count,
-                 2 * rows * shape.inputs * shape.outputs(), shape.scheme.activation);
+Cost Ceilings::Of(const MatrixShape& shape, double rows, double used) const {
+  if (shape.inputs == 0) return {};
+  return Of(used * device_.PackedBytes(shape) / shape.count,
+            2 * rows * shape.inputs * shape.outputs(), shape.scheme);
 }
 
 std::vector<Figure> Ceilings::figures() const {

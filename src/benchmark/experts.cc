@@ -80,10 +80,10 @@ void BenchExperts(const BenchOptions& options, const EngineOptions& engine, std:
       used += subject.ExpertsUsed(result.routes) / options.repeats;
     }
     const auto& block = std::get<MoeBlock>(weights.layers.front().ffn);
-    const double floor = subject.Floor(block, tokens, used) + subject.Floor(block.shared, tokens);
+    const Cost floor = subject.Floor(block, tokens, used) + subject.Floor(block.shared, tokens);
     report.AddRow({{"tokens", static_cast<double>(tokens)},
                    {"us", 1e6 * Quantile(differences, 0.5) / shape.layers, 1},
-                   {"floor_us", 1e6 * floor, 1},
+                   {"floor_us", 1e6 * floor.seconds, 1},
                    {"experts_used", used, 1},
                    {"if_uniform", subject.ExpertsUsedIfUniform(tokens), 1}});
   }

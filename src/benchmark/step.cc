@@ -131,7 +131,7 @@ class Workload {
 };
 
 // One layer's attention. A page that several sequences share is read once.
-double AttentionFloor(const Subject& subject, const Step& step) {
+Cost AttentionFloor(const Subject& subject, const Step& step) {
   const DecoderShape& shape = subject.config.shape;
   std::set<PageId> read;
   double positions = 0;
@@ -145,38 +145,38 @@ double AttentionFloor(const Subject& subject, const Step& step) {
     pairs += range.count * (range.first_position + 1.0 + end) / 2;
   }
   const double pages = positions / kPageTokens / (shape.layers + shape.draft_layers);
-  return subject.ceilings.Seconds(pages * subject.device->PageBytes(shape),
-                                  4 * pairs * shape.heads * shape.head_dim);
+  return subject.ceilings.Of(pages * subject.device->PageBytes(shape),
+                             4 * pairs * shape.heads * shape.head_dim);
 }
 
 // All of a layer but its attention.
-double MatricesFloor(const Subject& subject, const LayerWeights& layer, int rows, double used) {
+Cost MatricesFloor(const Subject& subject, const LayerWeights& layer, int rows, double used) {
   const Ceilings& ceilings = subject.ceilings;
-  const double projections = ceilings.Seconds(layer.attention.qkv.weights.shape, rows) +
-                             ceilings.Seconds(layer.attention.out.weights.shape, rows);
+  const Cost projections = ceilings.Of(layer.attention.qkv.weights.shape, rows) +
+                           ceilings.Of(layer.attention.out.weights.shape, rows);
   const auto* moe = std::get_if<MoeBlock>(&layer.ffn);
   if (moe == nullptr) return projections + subject.Floor(std::get<DenseBlock>(layer.ffn).mlp, rows);
-  return projections + ceilings.Seconds(moe->router.weights.shape, rows) +
+  return projections + ceilings.Of(moe->router.weights.shape, rows) +
          subject.Floor(*moe, rows, used) + subject.Floor(moe->shared, rows);
 }
 
-double StepFloor(const Subject& subject, const DecoderWeights& weights, const Step& step,
-                 double experts_used) {
+Cost StepFloor(const Subject& subject, const DecoderWeights& weights, const Step& step,
+               double experts_used) {
   const Ceilings& ceilings = subject.ceilings;
   const int rows = static_cast<int>(step.tokens.size());
-  const double attention = AttentionFloor(subject, step);
-  double seconds = ceilings.Seconds(weights.head.weights.shape, step.draws.size());
+  const Cost attention = AttentionFloor(subject, step);
+  Cost cost = ceilings.Of(weights.head.weights.shape, step.draws.size());
   for (const LayerWeights& layer : weights.layers) {
-    seconds += attention + MatricesFloor(subject, layer, rows, experts_used);
+    cost = cost + attention + MatricesFloor(subject, layer, rows, experts_used);
   }
-  if (step.drafts == 0) return seconds;
+  if (step.drafts == 0) return cost;
   const DraftWeights& draft = *weights.draft;
   const int proposals = static_cast<int>(step.proposals.size());
-  const double each =
-      ceilings.Seconds(draft.own_join.projection.weights.shape, proposals) + attention +
+  const Cost each =
+      ceilings.Of(draft.own_join.projection.weights.shape, proposals) + attention +
       MatricesFloor(subject, draft.layer, proposals, subject.ExpertsUsedIfUniform(proposals)) +
-      ceilings.Seconds(draft.head.weights.shape, proposals);
-  return seconds + step.drafts * each;
+      ceilings.Of(draft.head.weights.shape, proposals);
+  return cost + step.drafts * each;
 }
 
 void CheckFinite(const StepResult& result) {
@@ -228,12 +228,15 @@ void BenchStep(const BenchOptions& options, const EngineOptions& engine, std::os
     }
     const double seconds = Quantile(times, 0.5);
     const Range& range = step.ranges.front();
+    const Cost floor = StepFloor(subject, decoder.weights(), step, used);
     report.AddRow(
         {{"case", name},
          {"tokens", static_cast<double>(tokens)},
          {"context", static_cast<double>(range.first_position + range.count)},
          {"ms", 1e3 * seconds, 3},
-         {"floor_ms", 1e3 * StepFloor(subject, decoder.weights(), step, used), 3},
+         {"floor_ms", 1e3 * floor.seconds, 3},
+         {"read_mb", floor.bytes / 1e6, 1},
+         {"gflop", floor.flops / 1e9, 2},
          {"tokens_per_second", tokens / seconds},
          {"experts_used", used, 1},
          {"if_uniform", subject.ExpertsUsedIfUniform(static_cast<int>(step.tokens.size())), 1}});

@@ -22,26 +22,26 @@ Subject::Subject(const EngineOptions& options, ModelConfig model)
     : config(std::move(model)),
       on_gpu(UsesGpu(options.device)),
       device(MakeDeviceFor(config.shape, options, on_gpu)),
-      ceilings(*device, on_gpu, config.shape.quantization) {}
+      ceilings(*device, on_gpu, options, config) {}
 
 std::vector<Figure> Subject::Describe() const {
   std::vector<Figure> figures = ceilings.figures();
   figures.emplace_back("model_type", config.model_type);
   figures.emplace_back("layers", config.shape.layers);
   figures.emplace_back("quantization", config.shape.quantization.name);
+  figures.emplace_back("lm_head", config.int8_head ? "int8" : "bf16");
   figures.emplace_back("kv_cache_dtype", config.shape.fp8_cache ? "fp8" : "bf16");
   return figures;
 }
 
-double Subject::Floor(const Mlp& mlp, double rows) const {
-  return ceilings.Seconds(mlp.gate_up.weights.shape, rows) +
-         ceilings.Seconds(mlp.down.weights.shape, rows);
+Cost Subject::Floor(const Mlp& mlp, double rows) const {
+  return ceilings.Of(mlp.gate_up.weights.shape, rows) + ceilings.Of(mlp.down.weights.shape, rows);
 }
 
-double Subject::Floor(const MoeBlock& block, double rows, double used) const {
+Cost Subject::Floor(const MoeBlock& block, double rows, double used) const {
   const double choices = rows * config.shape.top_k;
-  return ceilings.Seconds(block.gate_up.shape, choices, used) +
-         ceilings.Seconds(block.down.shape, choices, used);
+  return ceilings.Of(block.gate_up.shape, choices, used) +
+         ceilings.Of(block.down.shape, choices, used);
 }
 
 double Subject::ExpertsUsed(std::span<const ExpertId> routes) const {
@@ -71,6 +71,7 @@ ModelConfig ReadBenchModel(const EngineOptions& options, bool with_draft) {
                       " is a vision model; name a text model, or use `bench serve`");
   }
   config.shape.fp8_cache = options.fp8_cache;
+  config.int8_head = options.int8_head;
   return config;
 }
 

@@ -20,8 +20,8 @@ struct Subject {
   std::vector<Figure> Describe() const;
 
   // The least time for an MLP, and for a layer's routed experts of which `used` have any token.
-  double Floor(const Mlp& mlp, double rows) const;
-  double Floor(const MoeBlock& block, double rows, double used) const;
+  Cost Floor(const Mlp& mlp, double rows) const;
+  Cost Floor(const MoeBlock& block, double rows, double used) const;
 
   // The mean number of a layer's experts that these routes reach. 0 for a dense model.
   double ExpertsUsed(std::span<const ExpertId> routes) const;

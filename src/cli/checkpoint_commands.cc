@@ -61,14 +61,16 @@ std::string DescribeShape(const ModelConfig& config, const Sizing& sizing) {
   return text + Row("context", fmt::to_string(config.context_length));
 }
 
-std::string DescribeScheme(const DecoderShape& shape) {
+std::string DescribeScheme(const ModelConfig& config) {
+  const DecoderShape& shape = config.shape;
   const Quantization& schemes = shape.quantization;
   std::string text = "Quantization\n" + Row("name", schemes.name);
   if (shape.moe_layers > 0) {
     text += Row("routed experts", Describe(schemes.experts));
     if (schemes.down_rotation > 0) text += Row("their down_proj", Describe(schemes.experts_down()));
   }
-  return text + Row("dense layers", Describe(schemes.dense));
+  text += Row("dense layers", Describe(schemes.dense));
+  return config.int8_head ? text + Row("head", Describe(config.head_scheme())) : text;
 }
 
 // Of the rank that needs most.
@@ -112,13 +114,14 @@ void Inspect(const EngineOptions& options, std::ostream& out) {
       options.model, ParseQuantization(options.quantization, options.quant_group_size),
       options.speculation.uses_draft_layer());
   config.shape.fp8_cache = options.fp8_cache;
+  config.int8_head = options.int8_head;
   std::unique_ptr<Sizing> sizing;
   if (options.device != DeviceChoice::kCpu) sizing = cuda::MakeSizing();
   const bool on_gpu = sizing != nullptr;
   if (!on_gpu && options.device == DeviceChoice::kCuda) throw ConfigError(cuda::Probe().obstacle);
   if (!on_gpu) sizing = MakeDevice(options, /*on_gpu=*/false, /*rank=*/0);
   sizing->CheckSupport(config.shape);
-  out << DescribeShape(config, *sizing) + DescribeScheme(config.shape) +
+  out << DescribeShape(config, *sizing) + DescribeScheme(config) +
              DescribeMemory(options, config, *sizing, on_gpu);
 }
 

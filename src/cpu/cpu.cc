@@ -1,13 +1,13 @@
 #include "cpu/cpu.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstring>
 
 #include "base/errors.h"
+#include "cpu/choices.h"
 #include "cpu/executor.h"
 #include "cpu/host_limits.h"
 #include "quant/combine_tree.h"
@@ -15,7 +15,6 @@
 namespace waybill::cpu {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr size_t kPieceBytes = 1 << 20;
 
 void CheckAtMost(std::string_view what, int value, int most) {
@@ -133,20 +132,6 @@ class CpuDevice final : public Device {
   int sharers_;
 };
 
-Kernels ChooseKernels(const std::string& target) {
-  const std::vector<Kernels> supported = SupportedKernels();
-  if (supported.empty()) {
-    throw ConfigError(
-        "the CPU back end needs AVX2 with FMA, or NEON on 64-bit Arm, and this processor has "
-        "neither; in a virtual machine or an emulator, enable them for the guest");
-  }
-  for (const Kernels& kernels : supported) {
-    if (target.empty() || kernels.target == target) return kernels;
-  }
-  throw ConfigError(fmt::format("--simd-target is {:?}, which is not available here; use one of {}",
-                                target, fmt::join(SimdTargets(), ", ")));
-}
-
 }  // namespace
 
 std::vector<std::string> SimdTargets() {
@@ -158,13 +143,8 @@ std::vector<std::string> SimdTargets() {
 }
 
 std::unique_ptr<Device> MakeDevice(const Options& options) {
-  if (options.threads < 0 || options.threads > kMaxThreads) {
-    throw ConfigError(fmt::format("--threads is {}; use 1 to {}, or 0 for every usable core",
-                                  options.threads, kMaxThreads));
-  }
-  const int threads =
-      options.threads == 0 ? std::max(UsableCores() / options.sharers, 1) : options.threads;
-  return std::make_unique<CpuDevice>(ChooseKernels(options.simd_target), threads, options.sharers);
+  return std::make_unique<CpuDevice>(ChooseKernels(options), ChooseThreads(options),
+                                     options.sharers);
 }
 
 }  // namespace waybill::cpu

@@ -1,4 +1,4 @@
-// The CPU back end's only public header.
+// The CPU back end's public header, beside rates.h.
 #pragma once
 
 #include <memory>

@@ -13,6 +13,7 @@
 #include "cpu/simd/experts-inl.h"
 #include "cpu/simd/gemm-inl.h"
 #include "cpu/simd/pack-inl.h"
+#include "cpu/simd/probes-inl.h"
 #include "cpu/simd/records-inl.h"
 #include "cpu/simd/rows-inl.h"
 #include "cpu/simd/sample-inl.h"
@@ -35,7 +36,9 @@ static Kernels TargetKernels() {
           .presum = PreSum,
           .encode_row = EncodeRow,
           .decode_row = DecodeRow,
-          .draw = DrawToken};
+          .draw = DrawToken,
+          .probe_memory = ProbeMemory,
+          .probe_arithmetic = ProbeArithmetic};
 }
 
 }  // namespace waybill::cpu::HWY_NAMESPACE

@@ -147,6 +147,11 @@ struct Kernels {
                      std::byte* row);
 
   DrawResult (*draw)(const DrawTask& task);
+
+  // Reads aligned bytes as that many equal runs, side by side. Each is a multiple of 256 long.
+  void (*probe_memory)(std::span<const std::byte> bytes, int streams);
+  // Multiplies in registers as kF32, kInt8 or kInt4 weights are. Returns the number of products.
+  size_t (*probe_arithmetic)(Format weights);
 };
 
 // Those that this processor runs, best first.

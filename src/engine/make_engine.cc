@@ -96,6 +96,7 @@ std::unique_ptr<Engine> Assemble(const EngineOptions& options, const std::shared
       options.model, ParseQuantization(options.quantization, options.quant_group_size),
       options.speculation.uses_draft_layer());
   config.shape.fp8_cache = options.fp8_cache;
+  config.int8_head = options.int8_head;
   CheckRecording(options, config);
   const bool on_gpu = UsesGpu(options.device);
   AgreeOnModel(*group, options, on_gpu, config);

@@ -62,6 +62,7 @@ struct EngineOptions {
   bool record_routes = false;     // Lets requests ask for traces. Refused for a dense model.
   bool record_positions = false;  // In place of experts, to check that rows line up with tokens.
   bool fp8_cache = false;
+  bool int8_head = false;
 };
 
 }  // namespace waybill

@@ -43,12 +43,15 @@ struct ModelConfig {
   Router router;             // Without weights.
   bool router_bias = false;
   bool tied_head = false;
+  bool int8_head = false;  // The user's choice, not the checkpoint's.
   bool qk_norm = false;
   bool qkv_bias = false;
   bool out_bias = false;
   bool mlp_bias = false;
   DraftConfig draft;
   int tower_depth = 0;
+
+  Scheme head_scheme() const { return int8_head ? ParseQuantization("w8a8").dense : Scheme{}; }
 };
 
 // Reads config.json and, if the folder has one, generation_config.json. Throws FileError.

@@ -19,7 +19,7 @@ class Planner {
         layout_(layout) {}
 
   DecoderWeights TakeAll() {
-    const MatrixShape table = {.part_outputs = {shape_.vocabulary}, .inputs = shape_.hidden};
+    MatrixShape table = {.part_outputs = {shape_.vocabulary}, .inputs = shape_.hidden};
     DecoderWeights weights = {.embedding = TakeMatrix(table)};
     for (int layer = 0, moe_layer = 0; layer < shape_.layers; ++layer) {
       LayerWeights& next = weights.layers.emplace_back(TakeAttention(layer));
@@ -29,8 +29,9 @@ class Planner {
         next.ffn = TakeDense();
       }
     }
-    weights.head = {TakeVector(shape_.hidden),
-                    config_.tied_head ? weights.embedding : TakeMatrix(table)};
+    table.scheme = config_.head_scheme();
+    const bool shared = config_.tied_head && !config_.int8_head;
+    weights.head = {TakeVector(shape_.hidden), shared ? weights.embedding : TakeMatrix(table)};
     if (shape_.draft_layers > 0) weights.draft = TakeDraft(weights);
     if (shape_.vision) weights.tower = TakeTower();
     return weights;
@@ -134,7 +135,7 @@ class Planner {
   HeadBlock TakeDraftHead(HeadBlock head) {
     if (!family_.draft->head_norm.empty()) head.norm = TakeVector(shape_.hidden);
     const Element weight = shape_.quantization.dense.weight;
-    if (weight == Element::kBf16 || weight == Element::kInt4) return head;
+    if (config_.int8_head || weight == Element::kBf16 || weight == Element::kInt4) return head;
     return {head.norm,
             TakeLinear(MatrixRole::kLinear, {shape_.vocabulary}, shape_.hidden, false).weights};
   }

@@ -49,6 +49,7 @@ void CheckNoneSpared(const StoredFormat& format, const WeightTable& table,
   if (!format.codes_of || format.quantizes_floats) return;
   for (size_t slot = 0; slot < table.target_slots; ++slot) {
     const Source& source = sources[slot];
+    if (slot == table.head_slot) continue;  // Only its own flag quantizes it.
     if (source.codes || SchemeOf(table.slots[slot]).weight == Element::kBf16) continue;
     throw FileError(fmt::format(
         "{}: {} is not quantized, unlike other layers of its kind, but waybill has one scheme for "

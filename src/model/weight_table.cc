@@ -58,9 +58,11 @@ class TableMaker {
     AddMatrix({"model.embed_tokens.weight", config_.tied_head ? "lm_head.weight" : ""},
               {weights.embedding}, embedding);
     if (!config_.tied_head) AddMatrix({"lm_head.weight"}, {weights.head.weights}, embedding);
-    if (weights.draft && weights.draft->head.weights.data != weights.head.weights.data) {
-      table_.slots.back().copy = weights.draft->head.weights;
-    }
+    // A draft has a head of its own only where the target's is not quantized, so one copy will do.
+    table_.head_slot = table_.slots.size() - 1;
+    const Matrix& quantized = weights.draft ? weights.draft->head.weights : weights.head.weights;
+    Slot& head = table_.slots.back();
+    if (quantized.data != std::get<MatrixPart>(head.place).matrix.data) head.copy = quantized;
     AddHeadNorm("model.norm.weight", weights.head);
     for (const LayerWeights& layer : weights.layers) {
       prefix_ = LayerPrefix(layer.attention.layer);

@@ -30,7 +30,7 @@ struct VectorPart {
 struct Slot {
   std::variant<MatrixPart, VectorPart> place;
   RandomValues dummy;
-  Matrix copy;  // Optional, and takes the same values: the draft's quantized head.
+  Matrix copy;  // Optional, and takes the same values: a quantized head.
 
   size_t elements() const;
   // Every rank has the same slots, so that names, shapes and dummy weights do not depend on the
@@ -57,6 +57,7 @@ struct TensorEntry {
 struct WeightTable {
   std::vector<Slot> slots;
   std::vector<TensorEntry> tensors;
+  size_t head_slot = 0;
   size_t target_slots = 0;  // The others, which follow them, are the draft layer's.
   // Of the tensors for multi-token prediction. Those that are not listed above have no use.
   std::vector<std::string> ignored_prefixes;

@@ -35,6 +35,7 @@ def test_step_runs_each_case_with_routing_spread(device, flags):
         assert 0.7 * row["if_uniform"] < row["experts_used"] <= 8
         assert row["shared_tokens"] == (128 if flags else 0)
         assert ("fp8_tflops" in row) == bool(flags)
+        assert 0 < row["read_mb"] / row["read_gb_per_second"] < 1.01 * row["floor_ms"] + 0.01
     assert rows[0]["floor_ms"] <= rows[1]["floor_ms"] > 0
 
 

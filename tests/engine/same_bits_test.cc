@@ -315,6 +315,7 @@ class SameBitsTest : public BackendTest {
     options.quantization = quantization;
     options.quant_group_size = group_size;
     options.fp8_cache = fp8_cache;
+    options.int8_head = quantization == "w4a8" && config == kSmallGlm;
     RunMatrix(options, with_ranks, /*with_images=*/config == kSmallErnieVl,
               /*seed=*/config.size() + quantization.size() + group_size);
   }

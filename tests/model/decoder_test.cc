@@ -209,6 +209,33 @@ TEST_P(DecoderTest, ATiedHeadTakesNoMemoryAndMayBeStoredUnderEitherNameOrBoth) {
   EXPECT_EQ(Logits(tensors), logits);
 }
 
+TEST_P(DecoderTest, AnInt8HeadMovesTheLogitsALittleAndNoRoute) {
+  FloatTensors tensors = PublishedErnie();
+  tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"];
+  tensors.merge(ErnieDraft());
+  const auto run = [&](bool tied, bool with_draft, bool int8_head) {
+    ModelConfig config = TinyErnie(tied, with_draft, "w4a8");
+    config.int8_head = int8_head;
+    Decoder decoder(device(), config);
+    Load(decoder, tensors);
+    return Run(config, decoder);
+  };
+  const Outcome exact = run(/*tied=*/true, /*with_draft=*/true, /*int8_head=*/false);
+  const Outcome quantized = run(/*tied=*/true, /*with_draft=*/true, /*int8_head=*/true);
+  EXPECT_EQ(quantized.routes, exact.routes);
+  EXPECT_EQ(quantized.draft_logits, exact.draft_logits);  // That head was w8a8 already.
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < exact.logits.size(); ++i) {
+    error += std::pow(quantized.logits[i] - exact.logits[i], 2);
+    norm += std::pow(exact.logits[i], 2);
+  }
+  // Each factor is off by a step of about 2.5 deviations / 127, over the root of 12: 0.8% in all.
+  EXPECT_THAT(std::sqrt(error / norm), testing::AllOf(testing::Gt(0.004), testing::Lt(0.012)));
+  EXPECT_EQ(run(/*tied=*/true, /*with_draft=*/false, /*int8_head=*/true).logits, quantized.logits);
+  EXPECT_EQ(run(/*tied=*/false, /*with_draft=*/true, /*int8_head=*/true).logits, quantized.logits);
+}
+
 TEST_P(DecoderTest, AWrongNameOrShapeIsFoundBeforeAnyWeightIsWritten) {
   const ModelConfig config = TinyErnie();
   Decoder decoder(device(), config);

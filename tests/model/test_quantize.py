@@ -123,6 +123,25 @@ def test_updates_take_floats_or_codes_of_the_served_scheme(sums, device, tmp_pat
         assert fingerprint_of(server) == start
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_int8_head_goes_with_a_quantized_checkpoint_and_follows_updates(tied, device, tmp_path):
+    def fp8(name, factor):
+        model = Checkpoint.read(EMBEDDED_MODEL)
+        model.tensors = {key: tensor * factor for key, tensor in model.tensors.items()}
+        model.config["tie_word_embeddings"] = tied
+        model.tensors["lm_head.weight"] = model.tensors["model.embed_tokens.weight"].clone()
+        block_fp8(model)
+        return model.write(tmp_path / name)
+
+    flags = ("--device", device, "--lm-head-quantization", "int8")
+    trained = fp8("trained", 1.1)
+    with serve(fp8("start", 1), *SMALL_ENGINE, *flags) as server:
+        assert update(server, trained).status_code == 200
+        updated = fingerprint_of(server)
+    assert updated == fingerprint(trained, *flags)
+    assert updated.rollout != fingerprint(trained, "--device", device).rollout
+
+
 def test_a_foreign_checkpoint_is_updated_with_floats(device, tmp_path):
     fp8, int4 = Checkpoint.read(EMBEDDED_MODEL), Checkpoint.read(EMBEDDED_MODEL)
     block_fp8(fp8)

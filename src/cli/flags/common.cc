@@ -29,6 +29,8 @@ void AddModelFlags(Flags app, CommandLine& line) {
       "--kv-cache-dtype", &line.engine.fp8_cache,
       {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8", true}, {"fp8_e4m3", true}},
       "The type of cached keys and values");
+  app.AddChoice("--lm-head-quantization", &line.engine.int8_head,
+                {{"none", false}, {"bf16", false}, {"int8", true}}, "Quantizes the output head");
   app.Add("--max-model-len,--context-length", &line.engine.max_model_len,
           "Tokens of a prompt and its output together")
       .Between(1);

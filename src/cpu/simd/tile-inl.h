@@ -129,6 +129,32 @@ struct UnpackedQuads {
   }
 };
 
+constexpr hn::ScalableTag<int16_t> kI16;
+using Shorts = hn::Vec<decltype(kI16)>;
+
+// Both add one row's four inputs, times two vectors of weights, to two sums.
+HWY_INLINE void AddQuads(const Words* weights, Words inputs, Ints* to) {
+  HWY_UNROLL(2)
+  for (int v = 0; v < 2; ++v) {
+    to[v] = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(hn::ScalableTag<uint8_t>(), weights[v]),
+                                       hn::BitCast(hn::ScalableTag<int8_t>(), inputs), to[v]);
+  }
+}
+
+#if HWY_TARGET == HWY_AVX2
+// Twelve sums leave no register to spare, and given intrinsics the compiler spills some.
+HWY_INLINE void AddQuads(const Words* weights, Words inputs, Shorts* to) {
+  Shorts products;
+  asm("vpmaddubsw %[inputs], %[w0], %[products]\n"
+      "vpmaddubsw %[inputs], %[w1], %[inputs]\n"
+      "vpaddw %[products], %[sum0], %[sum0]\n"
+      "vpaddw %[inputs], %[sum1], %[sum1]"
+      : [sum0] "+x"(to[0].raw), [sum1] "+x"(to[1].raw), [inputs] "+&x"(inputs.raw),
+        [products] "=&x"(products.raw)
+      : [w0] "x"(weights[0].raw), [w1] "x"(weights[1].raw));
+}
+#endif
+
 // The exact products of one group.
 template <class Machine, class Quads, int kRows, int kVectors>
 class IntTile {
@@ -138,7 +164,7 @@ class IntTile {
       ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
         sums[r][v] = hn::Set(kI32, -Quads::kOffset * rows[r]->code_sum);
       });
-      AddQuads(rows, words, 0, 0, kQuadsPerGroup / 2, sums, ahead);
+      AddPairs(rows, words, 0, 0, kQuadsPerGroup / 2, sums, ahead);
     } else {
       // An int8 weight is 16 * (high - 8) + (low - 8) + 8.
       ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
@@ -152,28 +178,7 @@ class IntTile {
   Ints sums[kRows][kVectors];
 
  private:
-  static constexpr hn::ScalableTag<int16_t> kI16{};
-  using Shorts = hn::Vec<decltype(kI16)>;
-
-  static HWY_INLINE auto Unsigned(Words x) { return hn::BitCast(hn::ScalableTag<uint8_t>(), x); }
-  static HWY_INLINE auto Signed(Words x) { return hn::BitCast(hn::ScalableTag<int8_t>(), x); }
-
-  static HWY_INLINE Ints MultiplyAdd(Words weights, Words inputs, Ints sum) {
-    return hn::SumOfMulQuadAccumulate(kI32, Unsigned(weights), Signed(inputs), sum);
-  }
-
-  static HWY_INLINE Shorts MultiplyAdd(Words weights, Words inputs, Shorts sum) {
-    return hn::Add(sum, hn::SatWidenMulPairwiseAdd(kI16, Unsigned(weights), Signed(inputs)));
-  }
-
-  // Keeps the compiler from regrouping the additions, which takes more registers than there are.
-  static HWY_INLINE void Pin([[maybe_unused]] auto& sum) {
-#if HWY_ARCH_X86
-    asm("" : "+v"(sum.raw));
-#endif
-  }
-
-  static HWY_INLINE void AddQuads(const IntGroup* const* rows, const uint32_t* words, int plane,
+  static HWY_INLINE void AddPairs(const IntGroup* const* rows, const uint32_t* words, int plane,
                                   size_t first_pair, size_t end_pair, auto& to, auto& ahead) {
     constexpr int kLinesPerPair = Quads::kOffset == 8 || Quads::kPlanes == 2 ? 1 : 2;
     HWY_UNROLL(1)
@@ -186,11 +191,10 @@ class IntTile {
         for (int v = 0; v < kVectors; ++v) {
           columns[v] = Quads::Load(words + Product(v, kLanes), plane, pair, second);
         }
-        ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
+        ForEachSum<kRows, kVectors / 2>([&](int r, int i) HWY_ATTR {
           uint32_t inputs = 0;
           std::memcpy(&inputs, rows[r]->codes + 4 * (2 * pair + second), sizeof(inputs));
-          to[r][v] = MultiplyAdd(columns[v], SplatBits(inputs), to[r][v]);
-          Pin(to[r][v]);
+          AddQuads(&columns[2 * i], SplatBits(inputs), &to[r][2 * i]);
         });
       }
     }
@@ -205,7 +209,7 @@ class IntTile {
     ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
       shorts[r][v] = hn::BitCast(kI16, SplatBits(rows[r]->nibble_offsets[half]));
     });
-    AddQuads(rows, words, plane, half * kPairs, (half + 1) * kPairs, shorts, ahead);
+    AddPairs(rows, words, plane, half * kPairs, (half + 1) * kPairs, shorts, ahead);
     const Shorts weight = hn::Set(kI16, plane == 0 ? 1 : 16);
     ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
       sums[r][v] = hn::Add(sums[r][v], hn::WidenMulPairwiseAdd(kI32, shorts[r][v], weight));
