@@ -27,11 +27,18 @@ namespace fs = std::filesystem;
 constexpr const char* kConfig = "config.json";
 constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr std::string_view kDraftFolder = "mtp/";  // Where -Paddle has the draft layer.
+constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";
 // The config comes last, so a snapshot that has it has the others.
-constexpr std::array kSmallFiles = {
-    "generation_config.json",  "tokenizer.json",           "tokenizer_config.json",
-    "special_tokens_map.json", "preprocessor_config.json", "processor_config.json",
-    "chat_template.jinja",     "hf_quant_config.json",     kConfig};
+constexpr std::array kSmallFiles = {"generation_config.json",
+                                    "tokenizer.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "preprocessor_config.json",
+                                    "processor_config.json",
+                                    "chat_template.jinja",
+                                    "hf_quant_config.json",
+                                    kToolTemplate,
+                                    kConfig};
 // For a model without tokenizer.json.
 constexpr std::array kSentencePieceFiles = {"tokenizer.model", "added_tokens.json"};
 
@@ -86,8 +93,8 @@ bool IsComplete(const fs::path& snapshot, bool with_weights) {
 
 struct Listing {
   std::string commit;
-  std::set<std::string> files;        // Only those with plain names, at the top.
-  std::set<std::string> draft_files;  // Likewise in kDraftFolder, whose name they start with.
+  std::set<std::string> files;        // Those with plain names at the top, and kToolTemplate.
+  std::set<std::string> draft_files;  // Those in kDraftFolder, whose name they start with.
 };
 
 struct RemoteFile {
@@ -142,7 +149,7 @@ class Resolver {
       listing.commit = model.at("sha");
       for (const nlohmann::json& sibling : model.at("siblings")) {
         const std::string file = sibling.at("rfilename");
-        if (IsPlainName(file)) listing.files.insert(file);
+        if (IsPlainName(file) || file == kToolTemplate) listing.files.insert(file);
         if (file.starts_with(kDraftFolder) && IsPlainPath(file, 2) &&
             (file.ends_with(".json") || file.ends_with(".safetensors"))) {
           listing.draft_files.insert(file);

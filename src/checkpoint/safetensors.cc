@@ -14,6 +14,7 @@
 #include "base/arithmetic.h"
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/presence.h"
 
 namespace waybill {
 namespace {
@@ -138,12 +139,6 @@ void CheckTiling(const OpenFile& file, uint64_t data_start, const StoredTensors&
   RefuseBroken(file, fmt::format("it has {} bytes, but its header describes {}", file.size(), end));
 }
 
-// Unlike exists(), true of a dangling link, which deserves its own message.
-bool IsListed(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(fs::symlink_status(path, absent));
-}
-
 // A link in the folder may lead out of it, as in the hub's cache, but a name in the index may not.
 bool StaysInFolder(const std::string& name) {
   const fs::path path(name);
@@ -173,7 +168,7 @@ StoredTensors OpenShards(const fs::path& folder) {
   StoredTensors tensors;
   for (const auto& [shard, names] : ReadIndex(folder / kIndexFile)) {
     const fs::path path = folder / shard;
-    if (!IsListed(path)) {
+    if (!IsPresent(path)) {
       throw FileError(
           fmt::format("{} is absent, but {} lists it; download it", path.string(), kIndexFile));
     }
@@ -251,8 +246,8 @@ StoredTensors OpenSafetensors(const std::shared_ptr<const OpenFile>& file) {
 }
 
 StoredTensors OpenCheckpoint(const fs::path& folder) {
-  if (IsListed(folder / kSingleFile)) return OpenSafetensors(folder / kSingleFile);
-  if (IsListed(folder / kIndexFile)) return OpenShards(folder);
+  if (IsPresent(folder / kSingleFile)) return OpenSafetensors(folder / kSingleFile);
+  if (IsPresent(folder / kIndexFile)) return OpenShards(folder);
   throw FileError(fmt::format(
       "{} has neither {} nor {}; download the weights, convert other formats with transformers' "
       "save_pretrained(), or pass --load-format dummy for random ones",

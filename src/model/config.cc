@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/presence.h"
 #include "checkpoint/config_file.h"
 #include "model/family.h"
 #include "model/formats/stored_format.h"
@@ -264,17 +265,11 @@ SamplingDefaults ReadSamplingDefaults(const ConfigFile& file) {
   return defaults;
 }
 
-// A dangling link counts as present, so that reading it names the fault.
-bool IsAbsent(const fs::path& path) {
-  std::error_code ignored;
-  return fs::symlink_status(path, ignored).type() == fs::file_type::not_found;
-}
-
 }  // namespace
 
 ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantization,
                             bool with_draft) {
-  if (IsAbsent(folder / "config.json")) {
+  if (!IsPresent(folder / "config.json")) {
     throw FileError(fmt::format("{} has no config.json; give the folder of a Hugging Face model",
                                 folder.string()));
   }
@@ -307,7 +302,7 @@ ModelConfig ReadModelConfig(const fs::path& folder, const Quantization& quantiza
   ApplyStoredFormat(folder, family, config);
 
   std::optional<ConfigFile> generation;
-  if (const fs::path path = folder / "generation_config.json"; !IsAbsent(path)) {
+  if (const fs::path path = folder / "generation_config.json"; IsPresent(path)) {
     config.sampling = ReadSamplingDefaults(generation.emplace(path));
   }
   config.eos_tokens = ReadEosTokens(file, generation, family.defaults.eos, config.shape.vocabulary);

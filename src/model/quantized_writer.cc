@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
@@ -142,19 +143,21 @@ uint64_t WriteTensors(const Contents& contents, const QuantizeOptions& options, 
   return writer.total_bytes();
 }
 
-// The tokenizer, the chat template and the like. config.json comes last, so that a folder that has
-// it is whole.
-void WriteSmallFiles(const QuantizeOptions& options) {
-  for (const fs::directory_entry& entry : fs::directory_iterator(options.model)) {
+// The tokenizer, the chat templates and the like.
+void CopySmallFiles(const fs::path& from, const fs::path& to) {
+  create_directories(to);
+  for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     const fs::path name = entry.path().filename();
     const fs::path kind = name.extension();
     const bool wanted = kind == ".json" || kind == ".jinja" || kind == ".model" || kind == ".txt" ||
                         name == "LICENSE";
-    if (wanted && entry.is_regular_file() && name != "config.json" &&
-        !name.string().ends_with(".index.json")) {
-      fs::copy_file(entry.path(), options.output / name);
-    }
+    if (!wanted || name == "config.json" || name.string().ends_with(".index.json")) continue;
+    if (!entry.exists()) ThrowUnreadable(entry.path(), ENOENT);
+    if (entry.is_regular_file()) fs::copy_file(entry.path(), to / name);
   }
+}
+
+void WriteConfig(const QuantizeOptions& options) {
   nlohmann::json config = ReadJsonFile(options.model / "config.json");
   config["quantization_config"] =
       OwnQuantizationConfig(options.quantization, options.quant_group_size);
@@ -180,13 +183,18 @@ Quantization CheckRequest(const QuantizeOptions& options) {
 uint64_t WriteOrNothing(const Contents& contents, const QuantizeOptions& options, Device& device) {
   const bool created = create_directories(options.output);
   try {
+    constexpr const char* kTemplates = "additional_chat_templates";
+    CopySmallFiles(options.model, options.output);
+    if (is_directory(options.model / kTemplates)) {
+      CopySmallFiles(options.model / kTemplates, options.output / kTemplates);
+    }
     const uint64_t bytes = WriteTensors(contents, options, device);
-    WriteSmallFiles(options);
+    WriteConfig(options);  // Last, so that a folder that has it is whole.
     return bytes;
   } catch (...) {
     std::error_code ignored;
     for (const auto& entry : fs::directory_iterator(options.output, ignored)) {
-      fs::remove(entry.path(), ignored);
+      fs::remove_all(entry.path(), ignored);
     }
     if (created) fs::remove(options.output, ignored);
     throw;

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "base/presence.h"
 #include "model/rope_config.h"
 #include "quant/combine_tree.h"
 
@@ -90,10 +91,10 @@ ImageTokens ReadTokens(const ConfigFile& file, int vocabulary) {
 
 PixelRange ReadPixelRange(const std::filesystem::path& folder) {
   std::optional<ConfigFile> file;
-  if (const auto path = folder / "processor_config.json"; exists(path)) {
+  if (const auto path = folder / "processor_config.json"; IsPresent(path)) {
     file = ConfigFile(path).Object("image_processor");
   }
-  if (const auto path = folder / "preprocessor_config.json"; !file && exists(path)) {
+  if (const auto path = folder / "preprocessor_config.json"; !file && IsPresent(path)) {
     file.emplace(path);
   }
   PixelRange range;

@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/presence.h"
 
 namespace waybill {
 namespace {
@@ -15,12 +16,6 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
 constexpr const char* kConfigFile = "tokenizer_config.json";
-
-// A dangling link counts, so that reading it tells the user of the broken download.
-bool IsPresent(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(fs::symlink_status(path, absent));
-}
 
 Json ReadJsonIfPresent(const fs::path& path) {
   return IsPresent(path) ? ReadJsonFile(path) : Json::object();

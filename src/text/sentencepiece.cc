@@ -12,6 +12,7 @@
 
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/presence.h"
 #include "text/bpe/byte_spelling.h"
 #include "text/utf8.h"
 
@@ -25,7 +26,7 @@ using sentencepiece::SentencePieceProcessor;
 constexpr std::string_view kSpaceMark = "▁";
 
 Json ReadIfPresent(const fs::path& path) {
-  return exists(symlink_status(path)) ? ReadJsonFile(path) : Json::object();
+  return IsPresent(path) ? ReadJsonFile(path) : Json::object();
 }
 
 std::shared_ptr<const SentencePieceProcessor> LoadModel(const fs::path& path) {

@@ -157,6 +157,7 @@ def assert_whole(hub):
 def test_a_paddle_checkpoint_brings_its_tokenizer_and_its_draft_folder(hub):
     draft = {f"mtp/{name}": hub.files[name] for name in ("config.json", INDEX, *SHARDS)}
     wanted = draft | {"tokenizer.model": b"pieces", "added_tokens.json": b"{}"}
+    wanted |= {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
     hub.files |= wanted | {"mtp/../stray.json": b"{}"}
     del hub.files["tokenizer.json"]
     assert_refused(hub.generate(), "tokenizer.model is not a SentencePiece model")

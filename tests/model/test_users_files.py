@@ -95,6 +95,27 @@ def test_a_snapshot_of_links_to_blobs(model, clean, tmp_path):
         hidden.rename(blob)
 
 
+@pytest.mark.parametrize("name", ["preprocessor_config.json", "processor_config.json"])
+def test_a_dangling_link_does_not_leave_images_their_default_size(name, tmp_path):
+    config = {"model_type": "ernie4_5_vl_moe", "vision_config": {"depth": 2}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert waybill("inspect", tmp_path).returncode == 0
+    (tmp_path / name).symlink_to("lost")
+    assert f"{name} is a link to lost".encode() in waybill("inspect", tmp_path).stderr
+
+
+def test_quantize_leaves_no_template_behind(model, tmp_path):
+    template = "additional_chat_templates/tool_use.jinja"
+    (model / template).parent.mkdir()
+    (model / template).symlink_to(tmp_path / "blob")
+    command = ("quantize", model, tmp_path / "out", "-q", "wint8")
+    assert b"tool_use.jinja is a link to" in waybill(*command).stderr
+    assert not (tmp_path / "out").exists()
+    (tmp_path / "blob").write_text("{{ tools }}")
+    assert waybill(*command).returncode == 0
+    assert (tmp_path / "out" / template).read_text() == "{{ tools }}"
+
+
 def test_absent_weights_are_named_and_strays_ignored(model, clean):
     first, second = shard(model)
     (model / "consolidated.safetensors").write_bytes(b"junk")

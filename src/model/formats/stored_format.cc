@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "base/presence.h"
 #include "model/formats/readers.h"
 
 namespace waybill {
@@ -112,8 +113,7 @@ StoredFormat ReadByMethod(const ConfigFile& config) {
 }
 
 std::optional<ConfigFile> ReadSection(const std::filesystem::path& path, std::string_view key) {
-  std::error_code absent;  // A dangling link counts as present, so that reading names the fault.
-  if (!exists(symlink_status(path, absent))) return std::nullopt;
+  if (!IsPresent(path)) return std::nullopt;
   return ConfigFile(path).Object(key);
 }
 

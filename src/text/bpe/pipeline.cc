@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/presence.h"
 #include "text/bpe/byte_spelling.h"
 #include "text/bpe/nfc.h"
 
@@ -300,7 +301,7 @@ class Reader {
 
 // Empty if there is none.
 std::string ReadEosToken(const std::filesystem::path& path) {
-  if (!std::filesystem::exists(std::filesystem::symlink_status(path))) return {};
+  if (!IsPresent(path)) return {};
   const Json config = ReadJsonFile(path);
   const Json& token = Optional(config, "eos_token");
   const Json& content = token.is_object() ? Optional(token, "content") : token;
