@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "python"))
 
-import waybill
+import waybill  # noqa: E402
 
 
 class BenchError(Exception):
@@ -15,18 +17,27 @@ class BenchError(Exception):
 
 
 @contextmanager
-def serve(program: Path, arguments: list[str]) -> Iterator[str]:
-    """Gives the URL of a healthy server, whose log goes to standard error."""
+def running(program: Path, arguments: list[str], echo: TextIO | None) -> Iterator[waybill.Server]:
+    """A healthy server, which must end well. `echo` gets its log."""
     try:
-        server = waybill.serve(*arguments, program=program, echo=sys.stderr)
+        server = waybill.serve(*arguments, program=program, echo=echo)
     except waybill.ServerError as error:
         raise BenchError(error) from error
     try:
-        yield server.url
+        yield server
     finally:
         status = server.stop()
+        if status != 0 and not echo:
+            print(server.log[-4000:], file=sys.stderr)
     if status != 0:
         raise BenchError(f"the server ended with status {status}; its log is above")
+
+
+@contextmanager
+def serve(program: Path, arguments: list[str]) -> Iterator[str]:
+    """Gives the URL of a healthy server, whose log goes to standard error."""
+    with running(program, arguments, sys.stderr) as server:
+        yield server.url
 
 
 def parse_metrics(text: str) -> dict[str, float]:
