@@ -68,6 +68,7 @@ class TableMaker {
       prefix_ = LayerPrefix(layer.attention.layer);
       Add(layer);
     }
+    table_.text_slots = table_.slots.size();
     if (weights.tower) Add(*weights.tower);
     table_.target_slots = table_.slots.size();
     if (family_.draft) {

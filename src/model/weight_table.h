@@ -58,6 +58,7 @@ struct WeightTable {
   std::vector<Slot> slots;
   std::vector<TensorEntry> tensors;
   size_t head_slot = 0;
+  size_t text_slots = 0;    // The first ones, before those of a vision tower.
   size_t target_slots = 0;  // The others, which follow them, are the draft layer's.
   // Of the tensors for multi-token prediction. Those that are not listed above have no use.
   std::vector<std::string> ignored_prefixes;

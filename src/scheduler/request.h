@@ -71,7 +71,7 @@ struct Request {
   LogprobOptions logprobs;
   std::string cache_salt;  // Only requests with equal salts share pages.
   bool trace = false;
-  // If false, a choice sends its first token, and then the rest at its end or when weights change.
+  // If false, a choice sends its first token, and the rest in lots and when weights change.
   bool stream = true;
   std::vector<Image> images;  // One for each run of placeholders in the prompt. See ImageTokens.
 };

@@ -67,7 +67,10 @@ std::optional<Finish> Sequence::FindEnding(TokenId token, const Vocabulary* voca
 }
 
 bool Sequence::HasUpdate() const {
-  return finished() || (!unsent_tokens_.empty() && (request().stream || generated() == 1));
+  // Unstreamed tokens go on in lots, so that their recipient can bound what a request amasses.
+  constexpr size_t kLot = 256;
+  const bool at_once = request().stream || generated() == 1;
+  return finished() || unsent_tokens_.size() >= (at_once ? 1 : kLot);
 }
 
 Update Sequence::TakeUpdate() {

@@ -26,8 +26,7 @@ struct Backend {
       : engine(std::move(loaded)),
         model(options, engine->info(), std::move(chat_template)),
         metrics(model.name()),
-        generator(*engine, model.vocabulary(), metrics, options.replay,
-                  MakeTraceWriter(options.replay, engine->info())) {}
+        generator(*engine, model, metrics, MakeTraceWriter(options.replay, engine->info())) {}
 
   std::unique_ptr<Engine> engine;
   ServedModel model;

@@ -24,6 +24,7 @@ struct ServerOptions {
   std::optional<int> metrics_port;  // A second port, for /metrics and /health alone.
   std::string api_key;              // If set, every other route demands it.
   uint64_t max_body_bytes = uint64_t{512} << 20;
+  uint64_t max_reply_scores = 1 << 26;  // As ReplyBudget counts them.
 
   // Control routes are open to this host, to these networks, and to whoever has this key.
   std::vector<std::string> control_allow;

@@ -1,6 +1,7 @@
 """Aborts, pauses and memory, in the words of each dialect."""
 
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -180,6 +181,28 @@ def test_the_updates_of_prime_rl_and_miles(server, b):
     assert generate(server, [prompt(0)], [1])[0]["weight_version"] == "12"
     assert server.http.get("/get_weight_version").json()["weight_version"] == "12"
     assert fingerprint(server) == b.fingerprint
+
+
+# Joins a group without NCCL, and tells when it is asked to wait for a broadcast.
+STAND_IN_SIDECAR = """
+import sys
+sys.path.insert(0, sys.argv[3])
+from waybill.sidecar.channel import Frame, serve
+awaited = Frame({"error": "awaited"})
+serve({"init_broadcaster": lambda _: None, "from_broadcaster": lambda _: awaited})
+"""
+
+
+def test_after_joining_a_broadcast_a_folder_of_weights_is_still_read(b, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f"#!{sys.executable}{STAND_IN_SIDECAR}")
+    python.chmod(0o755)
+    (tmp_path / "STABLE").touch()
+    with serve("--device", "cpu", env={"WAYBILL_PYTHON": str(python)}) as server:
+        server.post("/init_broadcaster")
+        for markers in str(tmp_path), str(tmp_path / "on another host"), None:
+            assert "awaited" in refusal(server, "/update_weights", weight_dir=markers)
+        assert server.post("/update_weights", weight_dir=str(b.folder))["weight_version"] == "1"
 
 
 def test_fastdeploy_reloads_the_models_own_folder(device, a, b, tmp_path):

@@ -50,7 +50,7 @@ TEST(GeneratorTest, AStalledStoreHoldsBackRepliesAndAdmission) {
   auto owned_store = std::make_unique<StalledStore>();
   StalledStore& store = *owned_store;
   const RoutingShape& shape = model.routing_shape();
-  Generator generator(*engine, model.vocabulary(), metrics, {},
+  Generator generator(*engine, model, metrics,
                       std::make_unique<TraceWriter>(std::move(owned_store),
                                                     ReplayConfig{.max_queued_bytes = 1}, shape));
   const auto start = [&](std::string_view body) {

@@ -42,6 +42,9 @@ void AddServerFlags(Flags app, CommandLine& line) {
   app.Add("--max-body-bytes", &server.max_body_bytes, "A larger request gets 413")
       .Between(1, UINT64_MAX)
       .ShowDefault();
+  app.Add("--max-reply-scores", &server.max_reply_scores, "Log-probabilities in one reply")
+      .Between(1, UINT64_MAX)
+      .ShowDefault();
   app.Add("--max-queued-requests", &line.engine.max_queued_requests, "More get 429")
       .Between(1)
       .ShowDefault();

@@ -62,7 +62,8 @@ class Controller {
 
   bool suspended() const { return pause_ || released_.weights || released_.cache; }
   void ReceiveBatches(const Receive& command);
-  // Ends an update that nobody began and so nobody will commit.
+  // Ends an update that nobody began and so nobody will commit. If it seems cut short it is
+  // dropped, and the command takes effect but is answered with a refusal.
   void SettleImplicitUpdate();
 
   LoadedModel& model_;
@@ -76,7 +77,8 @@ class Controller {
   Memory released_;
   bool implicit_update_ = false;
   RankCommand current_;  // Without its text.
-  Outcome outcome_;      // Of that command.
+  Outcome outcome_;      // These two are of that command.
+  std::string refusal_;
   std::vector<Answer> answers_;
 
   mutable std::mutex mutex_;

@@ -66,7 +66,7 @@ void Updater::Begin() {
   if (!staging && may_stage_) {
     spdlog::warn(
         "a second copy of the weights does not fit, so this update writes in place; "
-        "--weight-staging reserve keeps room for one");
+        "--weight-staging reserve makes the cache leave room for one");
   }
   update_.emplace(model_.decoder(), model_.device(), std::move(staging));
 }
@@ -106,6 +106,16 @@ void Updater::SetVersion(std::string version) {
   } else {
     weights_.version = std::move(version);
   }
+}
+
+std::vector<std::string> Updater::MatricesNotSent() const {
+  const WeightTable& table = model_.decoder().table();
+  std::vector<bool> lacking(table.slots.size());
+  for (size_t slot = 0; slot < table.text_slots; ++slot) {
+    const bool is_matrix = std::holds_alternative<MatrixPart>(table.slots[slot].place);
+    lacking[slot] = is_matrix && !update_->filled()[slot];
+  }
+  return TensorNames(table, lacking);
 }
 
 void Updater::CheckComplete() const {

@@ -40,10 +40,12 @@ class Updater {
   // Frees the open update's memory, if any. The rest of it is refused with `cause`.
   void Fail(const std::string& cause);
 
-  // Throws unless an update is open and has not failed.
-  void CheckOpen() const;
+  // Those that the open update lacks, leaving out what trainers freeze or keep in buffers: a draft
+  // layer, a vision tower and all vectors. Requires that it has not failed.
+  std::vector<std::string> MatricesNotSent() const;
 
  private:
+  void CheckOpen() const;
   std::unique_ptr<Arena> TryToAllocateStaging() const;
   void CheckComplete() const;
   uint64_t Checksum() const;

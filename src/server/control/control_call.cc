@@ -8,7 +8,6 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <ranges>
-#include <unordered_set>
 #include <utility>
 
 #include "server/failure.h"
@@ -59,10 +58,17 @@ ControlCall::ControlCall(Backend& backend, const Call& call)
 
 ControlCall::~ControlCall() = default;
 
-JsonField ControlCall::operator[](std::string_view key) {
+const Json& ControlCall::Parsed() {
   if (!json_) json_ = std::make_unique<Json>(body().empty() ? Json() : ParseBody(body()));
-  return JsonObject({*json_, ""})[key];
+  return *json_;
 }
+
+const std::string& ControlCall::JsonText() {
+  Parsed();
+  return body();
+}
+
+JsonField ControlCall::operator[](std::string_view key) { return JsonObject({Parsed(), ""})[key]; }
 
 std::vector<std::string> ControlCall::Query(std::string_view key) const {
   const std::string start = std::string(key) + '=';
@@ -145,10 +151,10 @@ control::Outcome ControlCall::Give(const control::Command& command) const {
 }
 
 void ControlCall::Abort(const std::vector<JsonField>& ids) const {
-  std::unordered_set<std::string_view> names;
+  std::vector<std::string_view> names;
   for (const JsonField& id : ids) {
     if (id.IsBlank()) id.Refuse("must name a request, unless abort_all is true");
-    names.insert(*id.String());
+    names.push_back(*id.String());
   }
   backend_.generator.Abort(names);
 }

@@ -22,6 +22,8 @@ class ControlCall {
   Backend& backend() const { return backend_; }
   const std::string& body() const { return request_.body; }
 
+  // The body, for another reader of JSON, once it is known to be within the limits.
+  const std::string& JsonText();
   // A field of the JSON body, which may be empty.
   JsonField operator[](std::string_view key);
   // The values of a parameter in the query, decoded.
@@ -43,6 +45,8 @@ class ControlCall {
   void Abort(const std::vector<JsonField>& ids) const;
 
  private:
+  const Json& Parsed();
+
   Backend& backend_;
   const HttpRequest& request_;
   std::unique_ptr<Json> json_;

@@ -28,18 +28,19 @@ Outcome FromDisk(ControlCall& call) {
 }
 
 Outcome FromSidecar(ControlCall& call, const char* name) {
-  return GiveUpdate(call, control::Receive{{name, call.body()}, call.Version("weight_version")});
+  return GiveUpdate(call,
+                    control::Receive{{name, call.JsonText()}, call.Version("weight_version")});
 }
 
 Outcome FromDistributed(ControlCall& call) { return FromSidecar(call, "from_distributed"); }
 Outcome FromTensor(ControlCall& call) { return FromSidecar(call, "from_tensor"); }
 
 Outcome InitGroup(ControlCall& call) {
-  return call.Give(control::Connect{{"init_group", call.body()}});
+  return call.Give(control::Connect{{"init_group", call.JsonText()}});
 }
 
 Outcome DestroyGroup(ControlCall& call) {
-  return call.Give(control::Connect{{"destroy_group", call.body()}});
+  return call.Give(control::Connect{{"destroy_group", call.JsonText()}});
 }
 
 Outcome SetVersion(ControlCall& call) {

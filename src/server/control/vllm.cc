@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "server/control/control_call.h"
 #include "server/control/routes.h"
@@ -6,6 +8,7 @@
 namespace waybill {
 namespace {
 
+namespace fs = std::filesystem;
 using control::Outcome;
 
 void Answer(const Call& call, std::string_view status, const Outcome& outcome) {
@@ -31,14 +34,31 @@ void Resume(Backend& backend, const Call& call) {
 }
 
 Outcome InitBroadcaster(ControlCall& call) {
-  call.Give(control::Connect{{"init_broadcaster", call.body()}});
+  call.Give(control::Connect{{"init_broadcaster", call.JsonText()}});
   call.backend().has_broadcaster = true;
   return {};
 }
 
+bool NamesSafetensors(ControlCall& call) {
+  try {
+    return std::ranges::any_of(
+        fs::directory_iterator(call.Folder("weight_dir")),
+        [](const fs::path& file) { return file.extension() == ".safetensors"; });
+  } catch (const RequestError&) {
+    return false;
+  } catch (const fs::filesystem_error&) {
+    return false;
+  }
+}
+
+// prime-rl never leaves its group, and names a folder in either mode. Before a broadcast that holds
+// only markers, and may be on another host.
 Outcome UpdateWeights(ControlCall& call) {
-  if (!call.backend().has_broadcaster) return call.Give(control::Load{call.Folder("weight_dir")});
-  return call.Give(control::Receive{.sidecar = {"from_broadcaster", call.body()}, .whole = true});
+  if (!call.backend().has_broadcaster || NamesSafetensors(call)) {
+    return call.Give(control::Load{call.Folder("weight_dir")});
+  }
+  return call.Give(
+      control::Receive{.sidecar = {"from_broadcaster", call.JsonText()}, .whole = true});
 }
 
 constexpr RouteKind kControl = RouteKind::kControl;

@@ -10,7 +10,7 @@ namespace {
 control::Outcome Put(ControlCall& call) {
   control::Put put;
   try {
-    put.batch = ReadTensorBatch(call.body());
+    put.batch = ReadTensorBatch(call.JsonText());
   } catch (const RequestError&) {
     call.Give(control::Cancel());  // The rest must not go live without these tensors.
     throw;

@@ -33,6 +33,7 @@ Generation::Generation(const Services& services, Job job, std::shared_ptr<Respon
     : services_(services),
       stream_(job.stream),
       arrival_(arrival),
+      budget_(services.max_reply_scores, job.batch.items()),
       sender_(std::move(responder), std::move(job.format), job.stream, job.batch.choices()) {
   for (JobItem& item : job.batch.items()) results_.prompts.push_back({.item = std::move(item)});
   std::unordered_map<std::string_view, int> choices_by_name;
@@ -54,13 +55,10 @@ void Generation::Admit() { Raise(&Inbox::admitted); }
 void Generation::Abort() { Raise(&Inbox::aborted); }
 void Generation::Abandon() { Raise(&Inbox::abandoned); }
 
-// An item's id never changes, so any thread may read it.
-void Generation::Abort(const std::unordered_set<std::string_view>& ids) {
+void Generation::Abort(size_t prompt) {
   const std::lock_guard lock(mutex_);
-  for (size_t prompt = 0; prompt < results_.prompts.size(); ++prompt) {
-    if (ids.contains(results_.prompts[prompt].item.id)) inbox_.aborted_prompts.push_back(prompt);
-  }
-  if (!inbox_.aborted_prompts.empty()) WakeLocked();
+  inbox_.aborted_prompts.push_back(prompt);
+  WakeLocked();
 }
 
 void Generation::Raise(bool Inbox::* flag) {
@@ -71,8 +69,9 @@ void Generation::Raise(bool Inbox::* flag) {
 
 // Runs on the step thread.
 void Generation::Deliver(Update update) {
-  const bool urgent = stream_ || update.finish;
   const std::lock_guard lock(mutex_);
+  inbox_.over_budget |= !budget_.Take(update.tokens);
+  const bool urgent = stream_ || update.finish || inbox_.over_budget;
   inbox_.arrivals.push_back({std::move(update), Clock::now()});
   if (urgent) WakeLocked();
 }
@@ -104,6 +103,7 @@ void Generation::Work() {
 
 void Generation::Process(Inbox inbox) {
   if (inbox.abandoned) Fail({400, "the client has gone"});
+  if (inbox.over_budget) Fail({400, budget_.Excess().what()});
   if (inbox.aborted) admitted_ ? AbortRequests() : Fail(ShuttingDown());
   if (inbox.admitted) Guard([this] { Submit(); });
   for (const size_t prompt : inbox.aborted_prompts) {

@@ -7,13 +7,13 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_set>
 #include <vector>
 
 #include "engine/engine.h"
 #include "replay/trace_writer.h"
 #include "server/generation/choice_text.h"
 #include "server/generation/job.h"
+#include "server/generation/reply_budget.h"
 #include "server/generation/reply_sender.h"
 #include "server/metrics.h"
 #include "server/worker_pool.h"
@@ -29,6 +29,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   struct Services {
     Engine& engine;
     const Vocabulary& vocabulary;
+    uint64_t max_reply_scores;
     TraceWriter* trace_writer;  // Null unless traces are stored.
     Metrics& metrics;
     WorkerPool& workers;
@@ -36,18 +37,20 @@ class Generation : public std::enable_shared_from_this<Generation> {
     std::function<void(const std::shared_ptr<Generation>&)> on_end;
   };
 
-  // `services` must outlive it.
+  // `services` must outlive it. Throws as ReplyBudget does.
   Generation(const Services& services, Job job, std::shared_ptr<Responder> responder,
              Clock::time_point arrival);
 
   // These are thread-safe and brief.
 
+  size_t prompts() const { return results_.prompts.size(); }
+  std::string_view id(size_t prompt) const { return results_.prompts[prompt].item.id; }
   // Lets it go to the engine.
   void Admit();
   // Ends the choices with kAbort and their output so far; fails the job if it is not yet admitted.
   void Abort();
-  // Likewise for the items with one of these ids, if it has been admitted.
-  void Abort(const std::unordered_set<std::string_view>& ids);
+  // Likewise for one prompt's choices, if it has been admitted.
+  void Abort(size_t prompt);
   // Ends it with no reply and no further trace, which could replace that of the client's retry.
   void Abandon();
 
@@ -67,6 +70,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     bool admitted = false;
     bool aborted = false;
     bool abandoned = false;
+    bool over_budget = false;
     std::vector<size_t> aborted_prompts;
     std::vector<Arrival> arrivals;
     std::vector<StoreOutcome> outcomes;
@@ -102,6 +106,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   std::mutex mutex_;
   Inbox inbox_;
+  ReplyBudget budget_;
   bool woken_ = false;    // There is work that no worker has taken.
   bool working_ = false;  // Work() is posted or running.
   bool writing_ = false;  // The socket has not yet taken the last events.

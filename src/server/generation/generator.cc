@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "replay/rollout.h"
-#include "server/served_model.h"
 
 namespace waybill {
 namespace {
@@ -17,12 +16,13 @@ std::unique_ptr<TraceWriter> MakeTraceWriter(const ReplayConfig& replay, const E
   return std::make_unique<TraceWriter>(replay, RoutingShapeOf(info));
 }
 
-Generator::Generator(Engine& engine, const Vocabulary& vocabulary, Metrics& metrics,
-                     ReplayConfig replay, std::unique_ptr<TraceWriter> trace_writer)
-    : replay_(std::move(replay)),
+Generator::Generator(Engine& engine, const ServedModel& model, Metrics& metrics,
+                     std::unique_ptr<TraceWriter> trace_writer)
+    : replay_(model.options().replay),
       trace_writer_(std::move(trace_writer)),
       services_{.engine = engine,
-                .vocabulary = vocabulary,
+                .vocabulary = model.vocabulary(),
+                .max_reply_scores = model.options().max_reply_scores,
                 .trace_writer = trace_writer_.get(),
                 .metrics = metrics,
                 .workers = workers_,
@@ -43,6 +43,9 @@ void Generator::Start(Job job, const std::shared_ptr<Responder>& responder,
   {
     const std::lock_guard lock(mutex_);
     open_.insert(generation);
+    for (size_t prompt = 0; prompt < generation->prompts(); ++prompt) {
+      items_.emplace(generation->id(prompt), generation.get(), prompt);
+    }
     if (draining_) generation->Abort();
   }
   responder->OnHangUp([weak = std::weak_ptr(generation)] {
@@ -51,9 +54,15 @@ void Generator::Start(Job job, const std::shared_ptr<Responder>& responder,
   generation->Admit();
 }
 
-void Generator::Abort(const std::unordered_set<std::string_view>& ids) {
+void Generator::Abort(std::span<const std::string_view> ids) {
   const std::lock_guard lock(mutex_);
-  for (const auto& generation : open_) generation->Abort(ids);
+  for (const std::string_view id : std::set(ids.begin(), ids.end())) {
+    for (auto item = items_.lower_bound({id, nullptr, 0}); item != items_.end(); ++item) {
+      const auto& [name, generation, prompt] = *item;
+      if (name != id) break;
+      generation->Abort(prompt);
+    }
+  }
 }
 
 void Generator::Drain() {
@@ -69,6 +78,9 @@ TraceWriterCounters Generator::trace_counters() const {
 
 void Generator::Forget(const std::shared_ptr<Generation>& generation) {
   const std::lock_guard lock(mutex_);
+  for (size_t prompt = 0; prompt < generation->prompts(); ++prompt) {
+    items_.erase({generation->id(prompt), generation.get(), prompt});
+  }
   open_.erase(generation);
   if (open_.empty()) emptied_.notify_all();
 }

@@ -30,8 +30,9 @@ struct JobItem {
   std::string id;  // By which the client knows it. Items may share one.
   // Its `trace` says whether the reply holds traces. Storing them is the generator's business.
   Request request;
-  int trace_start = 0;    // The first row that the reply holds.
-  bool logprobs = false;  // Whether the reply holds those of the new tokens.
+  int trace_start = 0;          // The first row that the reply holds.
+  bool logprobs = false;        // Whether the reply holds those of the new tokens.
+  bool repeats_prompt = false;  // Whether each choice holds the prompt's ids or text.
   TextOptions text;
   // Names the stored traces. Choices that share a name are numbered in their order.
   RolloutName rollout;

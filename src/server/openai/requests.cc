@@ -84,6 +84,7 @@ JobItem ReadItem(JsonObject& fields, const ServedModel& model, const ReplyOption
   JobItem item = ReadSettings(fields, model.info().sampling_defaults, model, names);
   ReadNames(fields["request_id"], fields["user"], id_prefix, item);
   item.logprobs = reply.logprobs.has_value();
+  item.repeats_prompt = reply.token_ids || reply.echo;
   item.request.logprobs = ReadLogprobs(fields, model, reply);
   item.request.cache_salt = ReadCacheSalt(fields["cache_salt"]);
   item.request.trace = reply.trace.has_value();
