@@ -139,7 +139,7 @@ Availability Probe() {
   }
   cudaDeviceProp properties;
   Check(cudaGetDeviceProperties(&properties, 0));
-  return {true, ObstacleOnCard(properties.name, properties.major, properties.minor)};
+  return {true, ObstacleOnCard(properties.name, properties.major, properties.minor), count};
 }
 
 std::unique_ptr<Device> MakeDevice(const Options& options) {

@@ -12,6 +12,7 @@ namespace waybill::cuda {
 struct Availability {
   bool gpu_present = false;
   std::string obstacle;  // Why MakeDevice() would fail, with the remedy; empty if it would not.
+  int gpus = 0;          // Those of CUDA_VISIBLE_DEVICES, if CUDA can start.
 };
 
 Availability Probe();

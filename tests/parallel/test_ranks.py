@@ -110,6 +110,8 @@ def test_four_nccl_processes_as_two_nodes_equal_one_rank(device, ending):
         (url,) = node.urls(1)
         assert roll_out_all([url]) == expected
         assert roll_out(url, 0) == expected[0]  # While three ranks are idle.
+        gpus = subprocess.check_output(["nvidia-smi", "--list-gpus"]).count(b"GPU ")
+        assert node.log.count("4 ranks share") == (gpus < 4)
         if ending == "stop":
             assert node.stop() == 0
             return
