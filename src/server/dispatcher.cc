@@ -10,8 +10,9 @@ namespace waybill {
 namespace {
 
 constexpr int kWorkers = 4;
-// A pause that waits holds its worker, and retries of it must leave one for the resume.
-constexpr int kControlWorkers = 32;
+// A pause that waits holds its worker, and retries of it must leave one for the resume. They
+// start as needed, since the allocator keeps, for each thread, the room of its largest upload.
+constexpr int kMostControlWorkers = 32;
 constexpr size_t kMaxBacklog = 65536;
 
 const Route* FindRoute(const HttpRequest& request, bool monitoring_only, bool any_method) {
@@ -49,13 +50,22 @@ HttpService Dispatcher::Service(bool monitoring_only) {
                      monitoring_only);
           },
       .refuse = [](int status,
-                   const std::string& message) { return Failure{status, message}.ToResponse(); }};
+                   const std::string& message) { return Failure{status, message}.ToResponse(); },
+      .must_listen = [this, monitoring_only] { return monitoring_only || IsSuspended(); }};
+}
+
+// No request ends meanwhile, so the call that resumes would never get its turn.
+bool Dispatcher::IsSuspended() const {
+  const Backend* backend = backend_;
+  if (backend == nullptr) return false;
+  const control::State state = backend->engine->state();
+  return state.paused || state.released.weights || state.released.cache;
 }
 
 void Dispatcher::Open(Backend& backend) {
   backend_ = &backend;
   workers_.Start(kWorkers);
-  control_workers_.Start(kControlWorkers);
+  control_workers_.Start(1, kMostControlWorkers);
 }
 
 void Dispatcher::Close() {
@@ -77,6 +87,10 @@ void Dispatcher::Dispatch(Call call, bool monitoring_only) {
   if (const auto failure = CheckAccess(call.request, kind)) return refuse(*failure);
   if (!route) return refuse(NoRoute(call.request, monitoring_only));
   if (closed_) return refuse(ShuttingDown());
+  if (kind == RouteKind::kApi && call.request.surplus) {
+    return refuse(
+        {429, "every connection is taken; try again later, or raise the server's ulimit -n"});
+  }
   WorkerPool& workers = kind == RouteKind::kControl ? control_workers_ : workers_;
   if (workers.backlog() >= kMaxBacklog) {
     return refuse({429, fmt::format("{} requests are waiting; try again later", kMaxBacklog)});

@@ -16,8 +16,8 @@ class WorkerPool {
  public:
   ~WorkerPool() { Join(); }
 
-  // Until this call, tasks wait.
-  void Start(int threads);
+  // Until this call, tasks wait. Post() adds threads, up to `most`, if it finds none idle.
+  void Start(size_t threads, size_t most = 0);
   // Returns once no task is left. Tasks posted after that never run.
   void Join();
 
@@ -26,12 +26,15 @@ class WorkerPool {
   size_t backlog() const;
 
  private:
+  void AddThread();
   // Empty when it is time to end.
   std::function<void()> Take();
 
   mutable std::mutex mutex_;
   std::condition_variable posted_;
   std::deque<std::function<void()>> tasks_;
+  size_t idle_ = 0;
+  size_t most_threads_ = 0;
   bool joining_ = false;
   std::vector<std::jthread> threads_;
 };

@@ -10,13 +10,11 @@ from typing import Any
 
 import httpx
 import numpy as np
+from dialects import ROUTES
 from harness.locations import program
 from harness.server import Server
 
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
-SGLANG = "/generate"
-VLLM = "/inference/v1/generate"
+CHAT, COMPLETIONS, SGLANG, VLLM = ROUTES
 
 # Of the embedded model.
 VOCABULARY = 384

@@ -2,6 +2,7 @@ import json
 
 import openai
 import pytest
+from dialects import ROUTES, name_on, request_body
 from server.calls import (
     CHAT,
     COMPLETIONS,
@@ -15,7 +16,7 @@ from server.calls import (
     wait_until,
 )
 
-BAD_ON_BOTH_ROUTES = [
+BAD_SETTINGS = [
     ("top_k", 0.5),
     ("seed", 2**64),
     ("temperature", float("nan")),
@@ -29,10 +30,7 @@ BAD_ON_BOTH_ROUTES = [
     ("n", 0),
     ("n", 1025),
     ("max_tokens", -1),
-    ("max_completion_tokens", True),
     ("min_tokens", 5),
-    ("stream", "yes"),
-    ("stream_options", []),
     ("stop", [1]),
     ("stop", ["x"] * 257),
     ("stop", "x" * 4097),
@@ -43,6 +41,11 @@ BAD_ON_BOTH_ROUTES = [
     ("logit_bias", {str(VOCABULARY): 1}),
     ("logit_bias", {"3x": 1}),
     ("logit_bias", {"3": "up"}),
+]
+BAD_ON_BOTH_ROUTES = [
+    ("max_completion_tokens", True),
+    ("stream", "yes"),
+    ("stream_options", []),
     ("prompt_token_ids", [-1]),
     ("input_ids", [1, VOCABULARY]),
     ("completion_token_ids", [2**32]),
@@ -76,6 +79,23 @@ BAD_FIELDS = [
     (CHAT, "tool_choice", {"type": "function", "function": {"name": "f"}}),
     (CHAT, "chat_template_kwargs", 3),
 ]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_bad_setting_or_token_id_is_named_on_every_route(server, route):
+    def refusal(prompt, **settings):
+        body = request_body(route, prompt, stream=True, **{"max_tokens": 2} | settings)
+        error = error_of(server.http.post(route, content=json.dumps(body)))
+        assert len(error["message"]) < 400
+        return error
+
+    for setting, value in BAD_SETTINGS:
+        error, name = refusal([5], **{setting: value}), name_on(route, setting)
+        assert error["param"].removeprefix("sampling_params.").startswith(name), (error, value)
+        assert name in error["message"]
+    for prompt in [], [-1], [5, VOCABULARY], [0.5]:
+        error = refusal(prompt)
+        assert error["param"] and error["param"] in error["message"]
 
 
 @pytest.mark.parametrize(("path", "field", "value"), BAD_FIELDS, ids=lambda case: str(case)[:24])
@@ -126,7 +146,7 @@ def test_a_batch_cannot_multiply_a_request_without_bound(server, multiplied):
 
 
 def test_null_and_neutral_values_change_nothing(server):
-    nulls = {field: None for field, _ in BAD_ON_BOTH_ROUTES}
+    nulls = {field: None for field, _ in BAD_SETTINGS + BAD_ON_BOTH_ROUTES}
     neutral = {"best_of": 1, "use_beam_search": False, "bad_words": [], "stop": [""]}
     neutral |= {"response_format": {"type": "text"}, "seed": 2, "max_tokens": 24}
     assert complete(server, **nulls | neutral) == complete(server, seed=2)

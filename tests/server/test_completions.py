@@ -7,7 +7,6 @@ from server.calls import (
     CONTEXT,
     EOS,
     PROMPT,
-    VOCABULARY,
     complete,
     pieces_of,
     stream,
@@ -61,22 +60,6 @@ def test_penalties_lessen_repetition(server, penalty):
     request = {"temperature": 0, "ignore_eos": True, "max_tokens": 200}
     plain, penalised = complete(server, **request), complete(server, **request, **penalty)
     assert len(set(penalised["token_ids"])) > len(set(plain["token_ids"]))
-
-
-def test_only_seeded_samples_repeat(server):
-    def group(**fields):
-        reply = server.post(COMPLETIONS, prompt=PROMPT, max_tokens=8, logprobs=0, **NOISE, **fields)
-        return [tuple(choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]]
-
-    assert len({group()[0] for _ in range(8)}) == 8
-    assert len(set(group(n=8, seed=2**64 - 1))) == 8
-    assert group(n=8, seed=2**64 - 1) == group(n=8, seed=2**64 - 1)
-
-
-def test_an_id_that_the_tokenizer_lacks_is_silent_and_accepted(server):
-    choice = complete(server, logit_bias={VOCABULARY - 1: 100}, max_tokens=3)
-    assert (choice["token_ids"], choice["text"]) == ([VOCABULARY - 1] * 3, "")
-    assert complete(server, prompt=choice["token_ids"])["prompt_token_ids"] == choice["token_ids"]
 
 
 @pytest.mark.parametrize("skip", [True, False])

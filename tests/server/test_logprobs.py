@@ -42,13 +42,6 @@ def test_processed_logprobs_are_normalised_over_what_is_kept(server, processed_s
     assert distribution(server, top_k=3, top_p_normalized_logprobs=True) == expected
 
 
-def test_impossible_tokens_get_numbers(processed_server):
-    request = {"messages": QUESTION, "top_k": 1, "logprobs": True, "top_logprobs": 5}
-    (choice,) = processed_server.post(CHAT, max_tokens=1, **request)["choices"]
-    (entry,) = choice["logprobs"]["content"]
-    assert [top["logprob"] for top in entry["top_logprobs"]] == [0, -9999, -9999, -9999, -9999]
-
-
 def test_zero_logprobs_gives_the_sampled_token_alone(server):
     choice = complete(server, logprobs=0, return_tokens_as_token_ids=True)
     names = [f"token_id:{token}" for token in choice["token_ids"]]

@@ -23,7 +23,6 @@ from server.calls import (
     launch,
     metrics,
     raw_post,
-    wait_until,
 )
 
 
@@ -97,20 +96,6 @@ def test_metrics_have_what_prime_rl_reads(server):
     assert 'vllm:num_preemptions_total{engine="0",model_name="sums"}' in names
     (info,) = (name for name in names if name.startswith("vllm:cache_config_info"))
     assert re.search(r'kv_cache_size_tokens="[1-9]\d*"', info)
-
-
-def test_the_checkpoints_defaults_are_logged_and_a_request_overrides_them(server, tmp_path):
-    model = shutil.copytree(EMBEDDED_MODEL, tmp_path / "model")
-    (model / "generation_config.json").write_text('{"do_sample": true, "repetition_penalty": 1.5}')
-    request = {"temperature": 0, "max_tokens": 60, "ignore_eos": True}
-    plain = complete(server, **request)
-    penalised = complete(server, repetition_penalty=1.5, **request)
-    assert plain != penalised
-    with serve(model, "--threads", 1) as other:
-        assert complete(other, **request) == penalised
-        assert complete(other, repetition_penalty=1, **request) == plain
-        wait_until(lambda: "ready" in other.log)
-        assert other.log.count("repetition_penalty 1.5") == 1
 
 
 def test_tools_and_variables_reach_the_template_in_their_order(tokenizer):

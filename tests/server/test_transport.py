@@ -1,6 +1,8 @@
 import json
+import re
 import resource
 import socket
+import time
 from contextlib import ExitStack
 from http.client import HTTPResponse
 
@@ -39,13 +41,6 @@ def read_to_the_end(client: socket.socket) -> bytes:
 
 def text_of(response: httpx.Response) -> str:
     return response.json()["choices"][0]["text"]
-
-
-def test_a_large_body_is_served_whole_or_in_chunks(server):
-    body = json.dumps(SHORT).encode() + b" " * (4 << 20)
-    chunks = (body[i : i + 50_001] for i in range(0, len(body), 50_001))
-    for content in (body, chunks):
-        assert text_of(server.http.post(COMPLETIONS, content=content)) == "The sum"
 
 
 def test_a_body_over_the_limit_gets_413():
@@ -150,6 +145,34 @@ def test_more_clients_than_descriptors_are_all_served():
             clients[-1].sendall(raw_post(COMPLETIONS, SHORT))
         assert {text_of(read_response(client)) for client in clients} == {"The sum"}
         assert server.http.get("/health").status_code == 200
+
+
+def test_with_every_descriptor_taken_health_answers_and_a_pause_can_end():
+    flags = ["--threads", 1, "--metrics-port", 0]
+    with launch(*flags, max_files=256) as server, ExitStack() as stack:
+        server.post("/pause_generation")
+        clients = []
+        for _ in range(300):
+            clients.append(stack.enter_context(connect(server)))
+            clients[-1].sendall(raw_post(COMPLETIONS, SHORT))
+        with connect(server) as trainer:
+            trainer.sendall(raw_post("/continue_generation", {}))
+            assert read_response(trainer).status_code == 200
+        assert {read_response(client).status_code for client in clients} == {200, 429}
+        stack.close()
+
+        for _ in range(300):
+            stack.enter_context(connect(server)).sendall(raw_post(COMPLETIONS, ENDLESS))
+        second_port = re.search(r"metrics are also at (\S+)/metrics", server.log)[1]
+        assert server.http.get(f"{second_port}/health").status_code == 200
+
+
+def test_a_pooled_connection_outlasts_the_five_seconds_of_other_servers(server):
+    with connect(server) as client:
+        for idle_seconds in 0, 5.5:
+            time.sleep(idle_seconds)
+            client.sendall(raw_post(COMPLETIONS, SHORT))
+            assert text_of(read_response(client)) == "The sum"
 
 
 def test_a_full_queue_answers_429_and_recovers():

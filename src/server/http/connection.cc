@@ -122,14 +122,15 @@ class Exchange : public Responder, public std::enable_shared_from_this<Exchange>
   std::function<void()> on_hang_up_;
 };
 
-HttpRequest ToRequest(http::request<http::string_body> message, std::string peer) {
+HttpRequest ToRequest(http::request<http::string_body> message, std::string peer, bool surplus) {
   const std::string_view target = message.target();
   const std::string_view path = target.substr(0, target.find('?'));
   HttpRequest request{.method = message.method_string(),
                       .path = std::string(path),
                       .body = std::move(message.body()),
                       .query = std::string(target.substr(std::min(path.size() + 1, target.size()))),
-                      .peer = std::move(peer)};
+                      .peer = std::move(peer),
+                      .surplus = surplus};
   for (const auto& field : message) {
     std::string name = field.name_string();
     for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -170,7 +171,11 @@ std::string FormatHead(const Piece& piece, const Framing& framing) {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, const HttpService& service, Connections& all)
-      : socket_(std::move(socket)), peer_(PeerOf(socket_)), service_(service), all_(all) {
+      : socket_(std::move(socket)),
+        peer_(PeerOf(socket_)),
+        surplus_(all.full() && service.must_listen()),
+        service_(service),
+        all_(all) {
     all_.open_.insert(this);
   }
   ~Connection() { all_.open_.erase(this); }
@@ -200,12 +205,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     idle_since_.reset();
     const bool modern = parser.get().version() >= 11;
-    const Framing framing{.keep_alive = modern && parser.keep_alive(),
+    const Framing framing{.keep_alive = modern && parser.keep_alive() && !surplus_,
                           .chunked = modern,
                           .head_only = parser.get().method() == http::verb::head};
     const auto exchange = std::make_shared<Exchange>(socket_.get_executor());
     WatchForHangUp(exchange);
-    service_.handle(ToRequest(parser.release(), peer_), exchange);
+    service_.handle(ToRequest(parser.release(), peer_, surplus_), exchange);
     co_return co_await Answer(*exchange, framing);
   }
 
@@ -312,6 +317,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   tcp::socket socket_;
   const std::string peer_;
+  const bool surplus_;
   const HttpService& service_;
   Connections& all_;
   boost::beast::flat_buffer buffer_;

@@ -15,8 +15,13 @@ class Connection;
 // The open connections of one server. Only its I/O thread may touch it.
 class Connections {
  public:
-  Connections(size_t capacity, uint64_t max_body_bytes)
-      : capacity_(capacity), max_body_bytes_(max_body_bytes) {}
+  // Beyond `capacity` there is room for a `surplus`, each of which gets one answer.
+  struct Room {
+    size_t capacity = 0;
+    size_t surplus = 0;
+  };
+
+  Connections(Room room, uint64_t max_body_bytes) : room_(room), max_body_bytes_(max_body_bytes) {}
 
   // Answers the socket's requests, one at a time, until it closes. `service` must last as long.
   void Serve(boost::asio::ip::tcp::socket socket, const HttpService& service);
@@ -25,12 +30,13 @@ class Connections {
   void CloseIdle(std::chrono::milliseconds duration);
 
   bool empty() const { return open_.empty(); }
-  bool full() const { return open_.size() >= capacity_; }
+  bool full() const { return open_.size() >= room_.capacity; }
+  bool overfull() const { return open_.size() >= room_.capacity + room_.surplus; }
 
  private:
   friend class Connection;
 
-  size_t capacity_;
+  Room room_;
   uint64_t max_body_bytes_;
   std::unordered_set<Connection*> open_;
 };

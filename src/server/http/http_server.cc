@@ -25,18 +25,22 @@ using asio::ip::tcp;
 using boost::system::error_code;
 using Clock = std::chrono::steady_clock;
 
+// The kernel cuts it to net.core.somaxconn. The library's default is 128 with older C headers, and
+// a client that finds no room tries again only after a second.
+constexpr int kBacklog = 65535;
 constexpr std::chrono::milliseconds kRetryInterval(10);
 // When descriptors run short, a connection that has been idle for this long makes way.
 constexpr std::chrono::seconds kIdleWhenFull(2);
 
 // How many connections may be open, with descriptors to spare for checkpoints and traces.
-size_t RaiseFileLimit() {
+Connections::Room RaiseFileLimit() {
   constexpr rlim_t kMaxSpare = 512;
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   const rlimit raised{limit.rlim_max, limit.rlim_max};
   if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
-  return limit.rlim_cur - std::min(limit.rlim_cur / 2, kMaxSpare);
+  const size_t spare = std::min(limit.rlim_cur / 2, kMaxSpare);
+  return {.capacity = limit.rlim_cur - spare, .surplus = spare / 4};
 }
 
 // Prefers IPv4, which is what most clients mean by "localhost".
@@ -81,6 +85,7 @@ class HttpServer::Impl {
     try {
       Listener& listener = listeners_.emplace_back(
           tcp::acceptor(context_, endpoint), asio::steady_timer(context_), std::move(service));
+      listener.acceptor.listen(kBacklog);
       std::string url = FormatUrl(listener.acceptor.local_endpoint());
       asio::post(context_, [this, &listener] { Accept(listener); });
       return url;
@@ -112,7 +117,10 @@ class HttpServer::Impl {
  private:
   void Accept(Listener& listener) {
     if (!listener.acceptor.is_open()) return;
-    if (connections_.full()) return AcceptLater(listener);
+    if (connections_.full()) {
+      if (connections_.overfull() || !listener.service.must_listen()) return AcceptLater(listener);
+      connections_.CloseIdle(kIdleWhenFull);
+    }
     listener.acceptor.async_accept([this, &listener](error_code error, tcp::socket socket) {
       if (error) return AcceptLater(listener);
       connections_.Serve(std::move(socket), listener.service);

@@ -16,8 +16,9 @@ struct HttpRequest {
   std::string path;                            // Without the query.
   std::map<std::string, std::string> headers;  // Names are in lower case.
   std::string body;
-  std::string query;  // As it was sent, without the "?".
-  std::string peer;   // The client's address.
+  std::string query;     // As it was sent, without the "?".
+  std::string peer;      // The client's address.
+  bool surplus = false;  // It came in beyond the limit on connections, and may not stay for long.
 };
 
 struct HttpResponse {
@@ -44,11 +45,13 @@ class Responder {
   virtual void OnHangUp(std::function<void()> callback) = 0;
 };
 
-// What a listener serves. Both functions run on the I/O thread and must be brief.
+// What a listener serves. The functions run on the I/O thread and must be brief.
 struct HttpService {
   std::function<void(HttpRequest, std::shared_ptr<Responder>)> handle;
   // The reply to a message that cannot be read.
   std::function<HttpResponse(int status, const std::string& message)> refuse;
+  // Whether new clients must be heard although every connection is taken.
+  std::function<bool()> must_listen;
 };
 
 }  // namespace waybill

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -16,6 +17,9 @@ namespace {
 
 constexpr size_t kMaxDepth = 128;
 constexpr size_t kMaxValues = size_t{1} << 26;
+// Keys, strings, lists and objects, each of which takes several times the memory of a number.
+constexpr size_t kMaxParts = size_t{1} << 22;
+constexpr int kNamedLevels = 2;  // Of the place of a fault, as in sampling_params.top_p.
 
 using Members = std::vector<std::pair<std::string, Json>>;
 
@@ -42,11 +46,15 @@ class Builder final : public Json::json_sax_t {
   bool number_integer(number_integer_t value) override { return Add(value); }
   bool number_unsigned(number_unsigned_t value) override { return Add(value); }
   bool number_float(number_float_t value, const string_t& /*text*/) override { return Add(value); }
-  bool string(string_t& value) override { return Add(std::move(value)); }
+  bool string(string_t& value) override {
+    CountPart();
+    return Add(std::move(value));
+  }
   bool binary(binary_t& value) override { return Add(std::move(value)); }
 
   bool start_object(size_t /*size*/) override { return Open(); }
   bool key(string_t& key) override {
+    CountPart();
     open_.back().members.emplace_back(std::move(key), nullptr);
     return true;
   }
@@ -79,7 +87,13 @@ class Builder final : public Json::json_sax_t {
     return true;
   }
 
+  void CountPart() {
+    if (++parts_ <= kMaxParts) return;
+    Refuse(fmt::format("has over {} keys, strings, lists and objects; split it", kMaxParts));
+  }
+
   bool Open() {
+    CountPart();
     if (open_.size() == kMaxDepth) Refuse(fmt::format("is nested over {} deep", kMaxDepth));
     open_.emplace_back();
     return true;
@@ -91,15 +105,18 @@ class Builder final : public Json::json_sax_t {
   }
 
   [[noreturn]] void Refuse(std::string_view fault) const {
-    if (open_.empty() || open_.front().members.empty()) {
-      throw RequestError("", fmt::format("the body {}", fault));
+    std::string field;
+    for (const Container& object : open_ | std::views::take(kNamedLevels)) {
+      if (object.members.empty()) break;
+      field += fmt::format("{}{:.64}", field.empty() ? "" : ".", object.members.back().first);
     }
-    const std::string field = fmt::format("{:.64}", open_.front().members.back().first);
+    if (field.empty()) throw RequestError("", fmt::format("the body {}", fault));
     throw RequestError(field, fmt::format("at or just after {}, the body {}", field, fault));
   }
 
   std::vector<Container> open_;
   size_t values_ = 0;
+  size_t parts_ = 0;
   Json root_;
 };
 
