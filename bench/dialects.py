@@ -124,9 +124,8 @@ def _add_piece(choice: Choice, piece: Json) -> None:
         choice.logprobs += scores["token_logprobs"]
         for tops in scores["top_logprobs"]:  # These hold the drawn token too, and always.
             choice.tops.append({int(name.removeprefix("token_id:")): tops[name] for name in tops})
-    choice.text += piece.get("text") or piece.get("message", piece.get("delta", {})).get(
-        "content", ""
-    )
+    message = piece.get("message") or piece.get("delta") or {}
+    choice.text += piece.get("text") or message.get("content", "")
     if piece["finish_reason"]:
         choice.finish = piece["finish_reason"]
         choice.versions = [span["version"] for span in piece["weight_versions"]]

@@ -53,7 +53,7 @@ def many_choices(control: Connection, n: int) -> None:
 
 
 def long_stream(control: Connection, tokens: int) -> None:
-    settings = SHORT | {"max_tokens": tokens, "stream": True, "stop": ["no such text"]}
+    settings: Json = SHORT | {"max_tokens": tokens, "stream": True, "stop": ["no such text"]}
     control.post(CHAT, request_body(CHAT, "Go on.", **settings))
 
 

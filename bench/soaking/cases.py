@@ -42,7 +42,7 @@ class Case:
     settings: Json
 
     def body(self, name: str | None = None, stream: bool = False) -> Json:
-        fields = {"name": name, "stream": stream, "trace": True}
+        fields: Json = {"name": name, "stream": stream, "trace": True}
         return request_body(self.route, self.prompt, **fields | self.settings)
 
 
