@@ -38,7 +38,8 @@ std::byte* Map(ArenaTag tag, size_t bytes) {
   void* data = mmap(nullptr, MappedBytes(bytes), PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) ThrowShortOfMemory(tag, bytes, std::generic_category().message(errno));
-  if (tag == ArenaTag::kWeights) madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint.
+  // Only a hint. Scratch memory is used in patches, which huge pages would round up.
+  if (tag != ArenaTag::kScratch) madvise(data, bytes, MADV_HUGEPAGE);
   return static_cast<std::byte*>(data);
 }
 

@@ -30,7 +30,7 @@ int WaitUntil(const std::atomic<int>& word, Predicate ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
   workers_.reserve(threads - 1);
   try {
     for (int thread = 1; thread < threads; ++thread) {
@@ -46,8 +46,8 @@ ThreadPool::ThreadPool(int threads) {
 ThreadPool::~ThreadPool() { Stop(); }
 
 void ThreadPool::Stop() {
-  unclaimed_ = -1;
-  unclaimed_.notify_all();
+  round_ = -1;
+  round_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
@@ -58,26 +58,47 @@ void ThreadPool::Run(const Loop& loop) {
   }
   loop_ = loop;
   unfinished_ = loop.tasks;
-  unclaimed_ = loop.tasks;
-  unclaimed_.notify_all();
-  RunUnclaimedTasks(0);
+  const auto start = [&](int thread) {
+    return static_cast<int>(CeilDiv(Product(loop.tasks, thread), shares_.size()));
+  };
+  for (int thread = 0; thread < threads(); ++thread) {
+    shares_[thread].unclaimed.store({start(thread), start(thread + 1)}, std::memory_order_release);
+  }
+  round_ = (round_ + 1) % (1 << 30);
+  round_.notify_all();
+  Help(0);
   WaitUntil(unfinished_, [](int left) { return left == 0; });
 }
 
-// Claims shrink as the loop drains: long runs stream memory well, and short ones end together.
-void ThreadPool::RunUnclaimedTasks(int thread) {
-  for (int left = unclaimed_.load(); left > 0;) {
-    const int count = CeilDiv(left, 2 * threads());
-    if (!unclaimed_.compare_exchange_weak(left, left - count)) continue;
-    const int first = loop_.tasks - left;
-    loop_.run(loop_.context, first, first + count, thread);
-    if (unfinished_.fetch_sub(count) == count) unfinished_.notify_one();
-    left = unclaimed_.load();
+// Claims shrink as a share drains, so that the threads end together. A worker that is late for one
+// loop may find the next one's tasks, which are as good.
+void ThreadPool::Drain(int owner, int thread) {
+  std::atomic<Tasks>& unclaimed = shares_[owner].unclaimed;
+  int done = 0;
+  for (Tasks left = unclaimed.load(); left.first < left.end;) {
+    const bool own = owner == thread;
+    const int count = CeilDiv(left.end - left.first, own ? 4 : 2);
+    const int cut = own ? left.first + count : left.end - count;
+    const Tasks front = {left.first, cut};
+    const Tasks back = {cut, left.end};
+    if (!unclaimed.compare_exchange_weak(left, own ? back : front)) continue;
+    const Tasks& claimed = own ? front : back;
+    loop_.run(loop_.context, claimed.first, claimed.end, thread);
+    done += count;
+    left = unclaimed.load();
   }
+  if (done > 0 && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
+}
+
+void ThreadPool::Help(int thread) {
+  for (int i = 0; i < threads(); ++i) Drain((thread + i) % threads(), thread);
 }
 
 void ThreadPool::Serve(int thread) {
-  while (WaitUntil(unclaimed_, [](int left) { return left != 0; }) > 0) RunUnclaimedTasks(thread);
+  for (int seen = 0;; Help(thread)) {
+    seen = WaitUntil(round_, [seen](int round) { return round != seen; });
+    if (seen < 0) return;
+  }
 }
 
 }  // namespace waybill::cpu

@@ -6,15 +6,17 @@
 
 namespace waybill::cpu {
 
-// Runs parallel loops on the calling thread and `threads - 1` others. A loop ends when its tasks
-// do, not when every thread has looked in, so a thread without a core holds nothing up.
+// Runs parallel loops on the calling thread and `threads - 1` others. Each starts on its own share
+// of consecutive tasks, so that it reads memory as one stream, and then takes from the ends of the
+// others' shares. A loop ends when its tasks do, not when every thread has looked in, so a thread
+// without a core holds nothing up.
 class ThreadPool {
  public:
   // Throws ConfigError if the system refuses a thread.
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+  int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls body(task, thread) once for each task below `tasks`, and returns when all have. Calls
   // that overlap have different values of `thread`, all below threads(). `body` must not throw or
@@ -35,13 +37,25 @@ class ThreadPool {
     void (*run)(const void* context, int first, int end, int thread) = nullptr;
   };
 
+  struct alignas(8) Tasks {
+    int first;
+    int end;
+  };
+
+  struct alignas(64) Share {
+    std::atomic<Tasks> unclaimed;
+  };
+
   void Run(const Loop& loop);
-  void RunUnclaimedTasks(int thread);
+  // Runs tasks of `owner`'s share on `thread`, until there are none to claim.
+  void Drain(int owner, int thread);
+  void Help(int thread);
   void Serve(int thread);
   void Stop();
 
-  Loop loop_;                                   // Read only while holding unfinished tasks.
-  alignas(64) std::atomic<int> unclaimed_ = 0;  // Negative tells the workers to stop.
+  Loop loop_;                               // Read only while holding unfinished tasks.
+  std::vector<Share> shares_;               // One for each thread.
+  alignas(64) std::atomic<int> round_ = 0;  // Changes with each loop. Negative stops the workers.
   alignas(64) std::atomic<int> unfinished_ = 0;
   std::vector<std::thread> workers_;
 };

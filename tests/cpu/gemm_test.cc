@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/cpu.h"
-#include "cpu/kernels.h"
+#include "tested_kernels.h"
 
 namespace waybill::cpu {
 namespace {
@@ -82,7 +82,7 @@ INSTANTIATE_TEST_SUITE_P(Schemes, GemmTest,
 TEST_P(GemmTest, EqualsTheReferenceBitForBitInEveryTile) {
   constexpr int kOutputs = 147;
   constexpr int kInputs = 301;
-  constexpr int kRows = 13;
+  constexpr int kRows = kBlockRows;
   const Scheme scheme = GetParam().scheme();
   std::vector<float> weights = RandomFloats(1, Product(kOutputs, kInputs));
   std::vector<float> rows = RandomFloats(2, Product(kRows, kInputs));
@@ -91,16 +91,19 @@ TEST_P(GemmTest, EqualsTheReferenceBitForBitInEveryTile) {
   std::fill_n(&rows[Product(2, kInputs)], kInputs, 0.0f);
   const reference::Quantized w = reference::QuantizeWeights(weights, kInputs, scheme);
   const reference::Quantized x = reference::QuantizeRows(rows, kInputs, scheme);
+  std::vector<float> expected(Product(kRows, kOutputs));
+  for (int i = 0; i < kRows * kOutputs; ++i) {
+    expected[i] = reference::Dot(w, i % kOutputs, x, i / kOutputs, scheme);
+  }
 
-  for (const Kernels& kernels : SupportedKernels()) {
+  for (const Kernels& kernels : TestedKernels()) {
     SCOPED_TRACE(kernels.target);
     Layer layer(kernels, scheme, kOutputs, kInputs, HostValues{DType::kF32, weights.data()});
     ASSERT_TRUE(layer.Unpack() == w);
-    for (const int count : {1, 2, 3, 4, 5, 6, kRows}) {
+    for (const int count : {1, 2, 3, 4, 5, 6, 11, 12, 13, 14, 15, 16, kRows}) {
       const std::vector<float> out = layer.Multiply(rows, count);
       for (int i = 0; i < count * kOutputs; ++i) {
-        ASSERT_EQ(Bits(out[i]), Bits(reference::Dot(w, i % kOutputs, x, i / kOutputs, scheme)))
-            << "element " << i << " of " << count << " rows";
+        ASSERT_EQ(Bits(out[i]), Bits(expected[i])) << "element " << i << " of " << count << " rows";
       }
     }
   }
@@ -110,7 +113,7 @@ TEST_P(GemmTest, RandomValuesPackAsTheirDefinition) {
   const Scheme scheme = GetParam().scheme();
   const reference::Quantized w =
       reference::QuantizeWeights(RandomFloats(3, Product(20, 131)), 131, scheme);
-  for (const Kernels& kernels : SupportedKernels()) {
+  for (const Kernels& kernels : TestedKernels()) {
     Layer layer(kernels, scheme, 20, 131, RandomValues{3, 0.1f, 1});
     EXPECT_TRUE(layer.Unpack() == w) << kernels.target;
   }
@@ -119,10 +122,38 @@ TEST_P(GemmTest, RandomValuesPackAsTheirDefinition) {
 TEST_P(GemmTest, ANanReachesEveryOutputOfItsRowAndNoOther) {
   std::vector<float> rows = RandomFloats(4, Product(3, 200));
   rows[200 + 150] = NAN;
-  for (const Kernels& kernels : SupportedKernels()) {
+  for (const Kernels& kernels : TestedKernels()) {
     const Layer layer(kernels, GetParam().scheme(), 70, 200, RandomValues{5, 0, 1});
     const std::vector<float> out = layer.Multiply(rows, 3);
     for (int i = 0; i < 3 * 70; ++i) ASSERT_EQ(std::isnan(out[i]), i / 70 == 1) << kernels.target;
+  }
+}
+
+// Without a rotation, every code can be at either end of its range, in each pattern of four signs.
+TEST(GemmVectorsTest, TheLargestIntegerSumsAreExact) {
+  constexpr int kPatterns = 16;
+  const auto is_low = [](int pattern, int k) { return (pattern >> k % 4 & 1) != 0; };
+  for (const auto& [element, highest] : {std::pair(Element::kInt4, 7), {Element::kInt8, 127}}) {
+    std::vector<uint8_t> codes;
+    std::vector<float> rows;
+    for (int i = 0; i < kPatterns * kGroupSize; ++i) {
+      codes.push_back(is_low(i / kGroupSize, i) ? -highest - 1 : highest);
+      rows.push_back(is_low(i / kGroupSize, i) ? -127 : 127);
+    }
+    const std::vector<float> scales(kPatterns, 1);
+    for (const Kernels& kernels : TestedKernels()) {
+      const Layer layer(kernels, {.weight = element, .activation = Element::kInt8}, kPatterns,
+                        kGroupSize, QuantizedValues{codes.data(), scales.data()});
+      const std::vector<float> out = layer.Multiply(rows, kPatterns);
+      for (int i = 0; i < kPatterns * kPatterns; ++i) {
+        float sum = 0;
+        for (int k = 0; k < kGroupSize; ++k) {
+          sum += rows[i / kPatterns * kGroupSize + k] *
+                 static_cast<int8_t>(codes[i % kPatterns * kGroupSize + k]);
+        }
+        ASSERT_EQ(out[i], sum) << kernels.target << ", element " << i;
+      }
+    }
   }
 }
 
@@ -135,7 +166,7 @@ TEST(GemmVectorsTest, OneOutputMatchesTheDocumentedBits) {
   }
   const std::pair<NamedScheme, uint32_t> cases[] = {
       {{"w4afp8", -1}, 0x41fe51e3}, {{"w4afp8", 128}, 0x42004b7c}, {{"w4a8", 128}, 0x41fa0b0e}};
-  for (const Kernels& kernels : SupportedKernels()) {
+  for (const Kernels& kernels : TestedKernels()) {
     for (const auto& [named, bits] : cases) {
       const Layer layer(kernels, named.scheme(), 1, 256, HostValues{DType::kF32, w.data()});
       EXPECT_EQ(Bits(layer.Multiply(x, 1)[0]), bits) << kernels.target << " " << named.name;

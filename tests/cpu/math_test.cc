@@ -59,6 +59,15 @@ void CheckLog() {
   EXPECT_LT(WorstError(Log1p, std::log1p, -0x1p-32f, -1 + 0x1p-24f), 5);
 }
 
+// Sampling passes over a token by this bound. It is tightest at the powers of two.
+void CheckNoiseBound() {
+  std::vector<float> uniforms = Spread(0x1p-32f, 1 - 0x1p-24f);
+  for (int power = -32; power < 0; ++power) uniforms.push_back(std::ldexp(1.0f, power));
+  for (const float v : uniforms) {
+    ASSERT_LT(hn::GetLane(GumbelNoise(Splat(v))), hn::GetLane(MostGumbelNoise(Splat(v)))) << v;
+  }
+}
+
 void CheckTurns() {
   for (const float angle : Spread(-1e-6f, -2e6f)) {
     const Turn turn = TurnBy(Splat(angle));
@@ -82,6 +91,7 @@ void CheckRounding() {
 void CheckAll() {
   CheckExp();
   CheckLog();
+  CheckNoiseBound();
   CheckTurns();
   CheckRounding();
 }

@@ -24,6 +24,18 @@ TEST(ThreadPoolTest, RunsEachTaskOnceAndNeverSharesAThreadNumber) {
   }
 }
 
+TEST(ThreadPoolTest, OthersTakeOverTheShareOfAThreadThatIsHeldUp) {
+  constexpr int kTasks = 64;
+  ThreadPool pool(2);
+  std::latch most(kTasks * 3 / 4);  // More than the other thread's own half.
+  std::atomic<int> done = 0;
+  pool.For(kTasks, [&](int task, int /*thread*/) {
+    if (task == 0) most.wait();
+    if (++done <= kTasks * 3 / 4) most.count_down();
+  });
+  EXPECT_EQ(done, kTasks);
+}
+
 TEST(ThreadPoolTest, WakesEveryWorkerThatSleeps) {
   constexpr int kThreads = 4;
   ThreadPool pool(kThreads);

@@ -195,10 +195,8 @@ struct QueryState {
 template <int kQueries>
 HWY_INLINE void ScoreKeys(const uint32_t* keys, int end, int dim, QueryState* states,
                           ReadAhead ahead) {
-  constexpr int kVectors = ThisMachine::TileVectors(kQueries);
-  const float* queries[kQueries];
-  HWY_UNROLL(6)
-  for (int q = 0; q < kQueries; ++q) queries[q] = states[q].query;
+  constexpr int kVectors = ThisMachine::TileVectors(kQueries, Format::kBf16);
+  const auto queries = [&](int q) { return states[q].query; };
   HWY_UNROLL(1)
   for (int column = 0; column < end; column += kVectors * kLanes) {
     FloatTile<kQueries, kVectors> tile;
@@ -214,10 +212,8 @@ HWY_INLINE void ScoreKeys(const uint32_t* keys, int end, int dim, QueryState* st
 template <int kQueries>
 HWY_INLINE void AddValues(const uint32_t* pairs, int first, int begin, int padded_dim,
                           QueryState* states, ReadAhead ahead) {
-  constexpr int kVectors = ThisMachine::TileVectors(kQueries);
-  const float* weights[kQueries];
-  HWY_UNROLL(6)
-  for (int q = 0; q < kQueries; ++q) weights[q] = states[q].weights;
+  constexpr int kVectors = ThisMachine::TileVectors(kQueries, Format::kBf16);
+  const auto weights = [&](int q) { return states[q].weights; };
   const size_t seen_by_all = std::max(begin, states[0].End(first));
   const size_t seen_by_any = states[kQueries - 1].End(first);
   HWY_UNROLL(1)
@@ -241,7 +237,7 @@ HWY_INLINE void AddValues(const uint32_t* pairs, int first, int begin, int padde
       load(key);
       HWY_UNROLL(6)
       for (int q = 1; q < kQueries; ++q) {
-        if (std::cmp_less(key, states[q].End(first))) tile.AddToRow(q, weights[q][key], columns);
+        if (std::cmp_less(key, states[q].End(first))) tile.AddToRow(q, weights(q)[key], columns);
       }
     }
     ForEachSum<kQueries, kVectors>([&](int q, int v) HWY_ATTR {

@@ -1,8 +1,7 @@
 // A block of rows times one panel, for every scheme. Each output equals reference::Dot().
 //
-// A few rows are bound by memory, and decode the weights in registers as they stream by. More rows
-// are bound by arithmetic, so each strip of a group's columns is decoded once, into the first-level
-// cache, for all their tiles.
+// Tiles decode the weights in registers as they stream by. Where that is costly and there are many
+// rows, each strip of a group's columns is decoded once instead, into the first-level cache.
 #if defined(WAYBILL_CPU_SIMD_GEMM_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef WAYBILL_CPU_SIMD_GEMM_INL_H_
 #undef WAYBILL_CPU_SIMD_GEMM_INL_H_
@@ -10,188 +9,158 @@
 #define WAYBILL_CPU_SIMD_GEMM_INL_H_
 #endif
 
-#include <functional>
-
 #include "cpu/simd/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace waybill::cpu::HWY_NAMESPACE {
 
-constexpr int kFewRows = 4;
-// How far the requests for weights run ahead of their use.
+// The least distance by which requests for weights run ahead of their use.
 constexpr size_t kLeadBytes = 4096;
 
 using PanelSums = float[kPanelWidth];
 
 // A block's rows, and their sums for one panel.
 struct PanelTask {
-  explicit PanelTask(const PackedMatrix& of) : matrix(of) {}  // Zeroing it all would be slow.
+  template <class Group>
+  HWY_INLINE void NextGroup() {
+    for (int r = 0; r < count; ++r) rows[r] += sizeof(Group);
+  }
 
-  const PackedMatrix& matrix;
   const uint32_t* words;  // Of the first group.
-  int columns;            // Those after them are padding.
+  int groups;
+  int columns;  // Those after them are padding.
   int count;
-  const std::byte* rows[kBlockRows];
+  const std::byte* rows[kBlockRows];  // Each one's current group.
   HWY_ALIGN PanelSums sums[kBlockRows];
 };
 
 // Some columns of one group.
 struct Strip {
   const uint32_t* words;
-  const float* scales;
-  int group;
+  const float* scales;  // Null for a format that has none.
   int column;
 };
 
-// Floats as they lie in lines that are kStride words apart.
-template <Format kFormat, int kStride>
-struct FloatWeights {
-  using Group = FloatGroup;
-
-  template <int kRows, int kVectors>
-  static HWY_INLINE void Multiply(const Group* const* rows, const uint32_t* words, auto& ahead,
-                                  const auto& take) {
-    const float* codes[kRows];
-    HWY_UNROLL(6)
-    for (int r = 0; r < kRows; ++r) codes[r] = rows[r]->codes;
-    FloatTile<kRows, kVectors> tile;
-    tile.template AddLines<kFormat>(codes, words, kStride, LinesPerGroup(kFormat), ahead);
-    ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR { take(r, v, tile.sums[r][v]); });
-  }
-};
-
-template <class Machine, class Quads>
-struct IntWeights {
-  using Group = IntGroup;
-
-  template <int kRows, int kVectors>
-  static HWY_INLINE void Multiply(const Group* const* rows, const uint32_t* words, auto& ahead,
-                                  const auto& take) {
-    const IntTile<Machine, Quads, kRows, kVectors> tile(rows, words, ahead);
-    ForEachSum<kRows, kVectors>([&](int r, int v)
-                                    HWY_ATTR { take(r, v, hn::ConvertTo(kF32, tile.sums[r][v])); });
-  }
-};
-
-template <class Weights, int kRows, int kVectors>
-HWY_INLINE void AddTile(PanelTask& task, const Strip& strip, int first_row, auto& ahead) {
-  using Group = Weights::Group;
-  const Group* rows[kRows];
-  HWY_UNROLL(6)
-  for (int r = 0; r < kRows; ++r) {
-    rows[r] = reinterpret_cast<const Group*>(task.rows[first_row + r]) + strip.group;
-  }
-  const float* scales = strip.scales;
-  float* sums = &task.sums[first_row][strip.column];
-  Weights::template Multiply<kRows, kVectors>(
-      rows, strip.words, ahead, [&](int r, int v, Floats dot) HWY_ATTR {
-        const Floats scale =
-            hn::Mul(hn::LoadU(kF32, scales + Product(v, kLanes)), Splat(rows[r]->scales.group));
-        float* sum = sums + Product(r, kPanelWidth) + Product(v, kLanes);
-        hn::Store(hn::MulAdd(dot, scale, hn::Load(kF32, sum)), kF32, sum);
-      });
-}
-
 template <Format kFormat>
 HWY_INLINE Strip StripOf(const PanelTask& task, int group, int column) {
-  static constexpr auto kOnes = [] {
-    std::array<float, kPanelWidth> ones;
-    ones.fill(1);
-    return ones;
-  }();
   const uint32_t* words = task.words + group * (GroupBytes(kFormat) / sizeof(uint32_t)) + column;
   const uint32_t* scales = words + Product(LinesPerGroup(kFormat), kPanelWidth);
-  return {words, HasScales(kFormat) ? reinterpret_cast<const float*>(scales) : kOnes.data(), group,
-          column};
+  return {words, HasScales(kFormat) ? reinterpret_cast<const float*>(scales) : nullptr, column};
 }
 
-template <class Machine, Format kFormat, class Weights, int kRows = kFewRows>
-HWY_FLATTEN void MultiplyFewRows(PanelTask& task) {
-  if constexpr (kRows > 1) {
-    if (task.count < kRows) return MultiplyFewRows<Machine, kFormat, Weights, kRows - 1>(task);
-  }
-  constexpr int kVectors = Machine::TileVectors(kRows);
-  ReadAhead ahead(task.words, kLeadBytes);
-  for (int group = 0; group < task.matrix.groups; ++group) {
-    HWY_UNROLL(1)
-    for (int column = 0; column < task.columns; column += kVectors * kLanes) {
-      AddTile<Weights, kRows, kVectors>(task, StripOf<kFormat>(task, group, column), 0, ahead);
+// Adds a tile's products, which are floats or integers, to the sums of the groups before.
+template <bool kScaled, class Group, class Dots, int kRows, int kVectors>
+HWY_INLINE void AddScaled(const Dots (&dots)[kRows][kVectors], Groups<Group> rows,
+                          const float* scales, float* sums) {
+  ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
+    Floats dot;
+    if constexpr (std::is_same_v<Dots, Ints>) {
+      dot = hn::ConvertTo(kF32, dots[r][v]);
+    } else {
+      dot = dots[r][v];
     }
-    if (HasScales(kFormat)) ahead.Fetch(kPanelWidth * sizeof(float));
+    const Floats scale =
+        kScaled ? hn::Mul(hn::LoadU(kF32, scales + Product(v, kLanes)), Splat(rows[r].scales.group))
+                : Splat(1);
+    float* sum = sums + Product(r, kPanelWidth) + Product(v, kLanes);
+    hn::Store(hn::MulAdd(dot, scale, hn::Load(kF32, sum)), kF32, sum);
+  });
+}
+
+// One tile's rows, from `first` on, times one group of packed weights.
+template <class Machine, Format kFormat, class Group, int kRows = Machine::kDecodingRows>
+HWY_NOINLINE HWY_FLATTEN ReadAhead AddPacked(PanelTask& task, int group, int first,
+                                             ReadAhead ahead) {
+  if constexpr (kRows > 1) {
+    if (task.count - first < kRows) {
+      return AddPacked<Machine, kFormat, Group, kRows - 1>(task, group, first, ahead);
+    }
+  }
+  constexpr int kVectors = Machine::TileVectors(kRows, kFormat);
+  const Groups<Group> rows = {task.rows + first};
+  HWY_UNROLL(1)
+  for (int column = 0; column < task.columns; column += kVectors * kLanes) {
+    const Strip strip = StripOf<kFormat>(task, group, column);
+    float* sums = &task.sums[first][column];
+    if constexpr (std::is_same_v<Group, IntGroup>) {
+      const IntTile<Machine, kFormat, kRows, kVectors> tile(rows, strip.words, ahead);
+      AddScaled<true>(tile.sums, rows, strip.scales, sums);
+    } else {
+      FloatTile<kRows, kVectors> tile;
+      tile.template AddLines<kFormat>([&](int r) { return rows[r].codes; }, strip.words,
+                                      kPanelWidth, LinesPerGroup(kFormat), ahead);
+      AddScaled<HasScales(kFormat)>(tile.sums, rows, strip.scales, sums);
+    }
+  }
+  if (HasScales(kFormat)) ahead.Fetch(kPanelWidth * sizeof(float));
+  return ahead;
+}
+
+template <class Machine, Format kFormat, class Group>
+void MultiplyPacked(PanelTask& task) {
+  const int tiles = CeilDiv(task.count, Machine::kDecodingRows);
+  // The first of several tiles must find all of its group there.
+  const size_t lead = tiles == 1 ? kLeadBytes : std::max(kLeadBytes, GroupBytes(kFormat));
+  for (int group = 0; group < task.groups; ++group) {
+    ReadAhead ahead(task.words, group * GroupBytes(kFormat) + lead, tiles);
+    for (int row = 0; row < task.count; row += Machine::kDecodingRows) {
+      ahead = AddPacked<Machine, kFormat, Group>(task, group, row, ahead);
+    }
+    task.NextGroup<Group>();
   }
 }
 
-template <class Weights, int kVectors, int kRows = kTileRows>
-HWY_NOINLINE HWY_FLATTEN void AddRows(PanelTask& task, const Strip& strip, int first_row) {
+// One tile's rows times a strip whose words are floats, [input][column].
+template <int kVectors, int kRows = kTileRows>
+HWY_NOINLINE HWY_FLATTEN void AddDecoded(PanelTask& task, const Strip& strip, int first) {
   if constexpr (kRows > 1) {
-    if (task.count - first_row < kRows) {
-      return AddRows<Weights, kVectors, kRows - 1>(task, strip, first_row);
-    }
+    if (task.count - first < kRows) return AddDecoded<kVectors, kRows - 1>(task, strip, first);
   }
+  const Groups<FloatGroup> rows = {task.rows + first};
+  FloatTile<kRows, kVectors> tile;
   NoReadAhead cached;
-  AddTile<Weights, kRows, kVectors>(task, strip, first_row, cached);
+  tile.template AddLines<Format::kF32>([&](int r) { return rows[r].codes; }, strip.words,
+                                       tile.kColumns, kGroupSize, cached);
+  AddScaled<true>(tile.sums, rows, strip.scales, &task.sums[first][strip.column]);
 }
 
-// `decode` turns a strip's packed words into those that `Weights` reads.
-template <class Machine, Format kFormat, class Weights>
-HWY_INLINE void MultiplyManyRows(PanelTask& task, const auto& decode) {
-  constexpr int kVectors = Machine::TileVectors(kTileRows);
-  constexpr int kColumns = kVectors * kLanes;
-  const int tiles = CeilDiv(task.count, kTileRows) * CeilDiv(task.columns, kColumns);
-  const size_t share = RoundUp(CeilDiv(GroupBytes(kFormat), tiles), kCacheLineBytes);
-  for (int group = 0; group < task.matrix.groups; ++group) {
-    ReadAhead ahead(task.words, (group + 1) * GroupBytes(kFormat));
-    for (int column = 0; column < task.columns; column += kColumns) {
-      Strip strip = StripOf<kFormat>(task, group, column);
-      strip.words = decode(strip.words);
-      for (int row = 0; row < task.count; row += kTileRows) {
-        ahead.Fetch(share);
-        AddRows<Weights, kVectors>(task, strip, row);
+template <Format kFormat, int kColumns>
+HWY_INLINE void DecodeStrip(const uint32_t* words, uint32_t (&out)[kGroupSize][kColumns]) {
+  for (int k = 0; k < kGroupSize; k += CodesPerWord(kFormat), words += kPanelWidth) {
+    HWY_UNROLL(4)
+    for (int column = 0; column < kColumns; column += kLanes) {
+      const Words line = hn::LoadU(kU32, words + column);
+      HWY_UNROLL(8)
+      for (int i = 0; i < CodesPerWord(kFormat); ++i) {
+        hn::Store(BitsOf(Decode<kFormat>(line, i)), kU32, &out[k + i][column]);
       }
     }
   }
 }
 
+// For quantized weights and rows of floats.
 template <class Machine, Format kFormat>
-void MultiplyFloats(PanelTask& task) {
-  if (task.count <= kFewRows) {
-    return MultiplyFewRows<Machine, kFormat, FloatWeights<kFormat, kPanelWidth>>(task);
-  }
-  constexpr int kVectors = Machine::TileVectors(kTileRows);
-  constexpr int kColumns = kVectors * kLanes;
-  constexpr int kCodes = CodesPerWord(kFormat);
-  alignas(kCacheLineBytes) uint32_t decoded[kGroupSize][kColumns];
-  MultiplyManyRows<Machine, kFormat, FloatWeights<Format::kF32, kColumns>>(
-      task, [&](const uint32_t* words) HWY_ATTR {
-        for (int k = 0; k < kGroupSize; k += kCodes, words += kPanelWidth) {
-          HWY_UNROLL(4)
-          for (int column = 0; column < kColumns; column += kLanes) {
-            const Words line = hn::LoadU(kU32, words + column);
-            HWY_UNROLL(8)
-            for (int i = 0; i < kCodes; ++i) {
-              hn::Store(BitsOf(Decode<kFormat>(line, i)), kU32, &decoded[k + i][column]);
-            }
-          }
-        }
-        return &decoded[0][0];
-      });
-}
+void MultiplyAsFloats(PanelTask& task) {
+  // Up to here, decoding again for each tile costs less than storing.
+  constexpr int kFewRows = (kFormat == Format::kE4m3 ? 1 : 2) * Machine::kDecodingRows;
+  if (task.count <= kFewRows) return MultiplyPacked<Machine, kFormat, FloatGroup>(task);
 
-template <class Machine, Format kFormat>
-void MultiplyInts(PanelTask& task) {
-  using Packed = PackedQuads<Machine, kFormat>;
-  using AsPacked = IntWeights<Machine, Packed>;
-  if (task.count <= kFewRows) return MultiplyFewRows<Machine, kFormat, AsPacked>(task);
-  if constexpr (Packed::kNibbles) {
-    using Unpacked = UnpackedQuads<Packed, Machine::TileVectors(kTileRows) * kLanes>;
-    alignas(kCacheLineBytes) uint32_t unpacked[Unpacked::kWords];
-    const auto unpack = [&](const uint32_t* words) HWY_ATTR {
-      Unpacked::Unpack(words, unpacked);
-      return &unpacked[0];
-    };
-    MultiplyManyRows<Machine, kFormat, IntWeights<Machine, Unpacked>>(task, unpack);
-  } else {
-    MultiplyManyRows<Machine, kFormat, AsPacked>(task, std::identity());
+  constexpr int kVectors = Machine::TileVectors(kTileRows, kFormat);
+  constexpr int kColumns = kVectors * kLanes;
+  const int tiles = CeilDiv(task.count, kTileRows) * CeilDiv(task.columns, kColumns);
+  const size_t share = RoundUp(CeilDiv(GroupBytes(kFormat), tiles), kCacheLineBytes);
+  alignas(kCacheLineBytes) uint32_t decoded[kGroupSize][kColumns];
+  for (int group = 0; group < task.groups; ++group) {
+    ReadAhead ahead(task.words, (group + 1) * GroupBytes(kFormat));
+    for (int column = 0; column < task.columns; column += kColumns) {
+      const Strip packed = StripOf<kFormat>(task, group, column);
+      DecodeStrip<kFormat>(packed.words, decoded);
+      for (int row = 0; row < task.count; row += kTileRows) {
+        ahead.Fetch(share);
+        AddDecoded<kVectors>(task, {decoded[0], packed.scales, column}, row);
+      }
+    }
+    task.NextGroup<FloatGroup>();
   }
 }
 
@@ -200,9 +169,11 @@ void MultiplyInts(PanelTask& task) {
 HWY_INLINE void ForEachResult(const Gemm& gemm, const RowBlock& block, int first, int count,
                               const PanelTask& task, const auto& finish) {
   const int width = gemm.matrix.result_width();
+  const size_t row_bytes = gemm.matrix.row_bytes();
   const float* bias = gemm.bias == nullptr ? nullptr : gemm.bias + first;
   for (int r = 0; r < block.count; ++r) {
-    const Floats row_scale = Splat(reinterpret_cast<const RowScales*>(task.rows[r])->row);
+    const Floats row_scale =
+        Splat(reinterpret_cast<const RowScales*>(task.rows[r] - row_bytes)->row);
     float* out = gemm.out + Product(block.first + r, width) + first;
     for (int i = 0; i < count; i += kLanes) {
       const auto linear = [&](int part) HWY_ATTR {
@@ -240,21 +211,22 @@ HWY_FLATTEN inline void FinishPanel(const Gemm& gemm, const RowBlock& block, int
 }
 
 template <class Machine>
-void MultiplyPanel(PanelTask& task) {
-  const bool integers = task.matrix.integer_rows();
-  switch (task.matrix.format) {
+void MultiplyPanel(const PackedMatrix& matrix, PanelTask& task) {
+  if (matrix.integer_rows()) {
+    return matrix.format == Format::kInt4 ? MultiplyPacked<Machine, Format::kInt4, IntGroup>(task)
+                                          : MultiplyPacked<Machine, Format::kInt8, IntGroup>(task);
+  }
+  switch (matrix.format) {
     case Format::kF32:
-      return MultiplyFloats<Machine, Format::kF32>(task);
+      return MultiplyPacked<Machine, Format::kF32, FloatGroup>(task);
     case Format::kBf16:
-      return MultiplyFloats<Machine, Format::kBf16>(task);
+      return MultiplyPacked<Machine, Format::kBf16, FloatGroup>(task);
     case Format::kE4m3:
-      return MultiplyFloats<Machine, Format::kE4m3>(task);
+      return MultiplyAsFloats<Machine, Format::kE4m3>(task);
     case Format::kInt8:
-      return integers ? MultiplyInts<Machine, Format::kInt8>(task)
-                      : MultiplyFloats<Machine, Format::kInt8>(task);
+      return MultiplyAsFloats<Machine, Format::kInt8>(task);
     case Format::kInt4:
-      return integers ? MultiplyInts<Machine, Format::kInt4>(task)
-                      : MultiplyFloats<Machine, Format::kInt4>(task);
+      return MultiplyAsFloats<Machine, Format::kInt4>(task);
   }
 }
 
@@ -265,7 +237,8 @@ void Multiply(const Gemm& gemm, const RowBlock& block, int panel) {
   const int per_panel = matrix.gated() ? kGatedWidth : kPanelWidth;
   const int first = panel * per_panel;
   const int count = std::min(per_panel, width - first);
-  PanelTask task(matrix);
+  PanelTask task;  // Zeroing it all would be slow.
+  task.groups = matrix.groups;
   task.words = matrix.Words(block.index, panel * kPanelWidth, 0);
   task.columns = matrix.gated() ? kGatedWidth + count : count;
   task.count = block.count;
@@ -275,7 +248,7 @@ void Multiply(const Gemm& gemm, const RowBlock& block, int panel) {
     HWY_UNROLL(8)
     for (int i = 0; i < kPanelWidth; i += kLanes) hn::Store(hn::Zero(kF32), kF32, &task.sums[r][i]);
   }
-  MultiplyPanel<Machine>(task);
+  MultiplyPanel<Machine>(matrix, task);
   FinishPanel(gemm, block, first, count, task);
 }
 

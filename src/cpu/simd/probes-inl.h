@@ -62,9 +62,7 @@ HWY_FLATTEN inline size_t ProbeArithmetic(Format weights) {
   const std::conditional_t<ThisMachine::kQuadDot, decltype(kI32), decltype(kI16)> tag{};
   const size_t lanes =
       RepeatOnSums(tag, [&](Words x, auto* two) HWY_ATTR { AddQuads(columns, x, two); });
-  const int planes =
-      weights == Format::kInt8 ? PackedQuads<ThisMachine, Format::kInt8>::kPlanes : 1;
-  return 4 * lanes / planes;
+  return 4 * lanes / PassesFor<ThisMachine>(weights);
 }
 
 }  // namespace waybill::cpu::HWY_NAMESPACE

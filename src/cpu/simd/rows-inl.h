@@ -100,7 +100,7 @@ inline void SumCodes(IntGroup& group) {
   }
 }
 
-inline void StoreInt8(const float* values, float peak, Span span, IntGroup& out) {
+HWY_FLATTEN inline void StoreInt8(const float* values, float peak, Span span, IntGroup& out) {
   const hn::ScalableTag<int16_t> i16;
   const hn::ScalableTag<int8_t> i8;
   const Scaling scaling = ScalingFor(Element::kInt8, peak, kActivationFloor);

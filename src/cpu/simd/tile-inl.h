@@ -25,11 +25,15 @@ struct Machine {
   // Whether one instruction adds four products of bytes to a word, as VNNI's does.
   static constexpr bool kQuadDot = kHasQuadDot;
 
-  // The widest tile that leaves registers for the weights and their decoding.
-  static constexpr int TileVectors(int rows) {
-    if (kRegisters >= 32 || rows == 2) return 4;
-    return rows == 1 ? std::min(8, kPanelWidth / kLanes) : 2;
+  // Sixteen registers leave room for two vectors. Fewer rows take more, so that there are enough
+  // sums to hide the latency of adding to one, unless decoding hides it anyway.
+  static constexpr int TileVectors(int rows, Format format) {
+    if (kRegisters >= 32) return 4;
+    const unsigned sums = HasScales(format) ? 4 : 8;
+    return std::clamp(static_cast<int>(std::bit_floor(sums / rows)), 2, kPanelWidth / kLanes);
   }
+  // The most rows of a tile that decodes its weights, which takes registers too.
+  static constexpr int kDecodingRows = kRegisters >= 32 ? 5 : 4;
 };
 
 using ThisMachine = Machine<HWY_REGISTERS, HWY_TARGET != HWY_AVX2>;
@@ -40,6 +44,16 @@ HWY_INLINE void ForEachSum(const Body& body) {
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i) body(i / kVectors, i % kVectors);
 }
+
+// A group of each of a tile's rows.
+template <class Group>
+struct Groups {
+  HWY_INLINE const Group& operator[](int row) const {
+    return *reinterpret_cast<const Group*>(starts[row]);
+  }
+
+  const std::byte* const* starts;
+};
 
 template <int kRows, int kVectors>
 struct FloatTile {
@@ -55,15 +69,16 @@ struct FloatTile {
     for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(x, columns[v], sums[row][v]);
   }
 
-  HWY_INLINE void Add(const float* const* rows, size_t k, const Floats* columns) {
+  // rows(r) gives a row's factors.
+  HWY_INLINE void Add(const auto& rows, size_t k, const Floats* columns) {
     HWY_UNROLL(6)
-    for (int r = 0; r < kRows; ++r) AddToRow(r, rows[r][k], columns);
+    for (int r = 0; r < kRows; ++r) AddToRow(r, rows(r)[k], columns);
   }
 
   // The lines are `stride` words apart.
   template <Format kFormat>
-  HWY_INLINE void AddLines(const float* const* rows, const uint32_t* words, size_t stride,
-                           size_t lines, auto& ahead) {
+  HWY_INLINE void AddLines(const auto& rows, const uint32_t* words, size_t stride, size_t lines,
+                           auto& ahead) {
     HWY_UNROLL(1)
     for (size_t k = 0; k < lines * CodesPerWord(kFormat); k += CodesPerWord(kFormat)) {
       ahead.Fetch(kColumns * sizeof(uint32_t));
@@ -83,136 +98,110 @@ struct FloatTile {
   Floats sums[kRows][kVectors];
 };
 
-// Integer weights reach the multiplier as *quads*: words of four unsigned bytes, for consecutive
-// inputs. Without a quad dot product, bytes of more than four bits would saturate a 16-bit sum, so
-// an int8 weight is then two *planes*: its low and its high nibble.
-constexpr int kQuadsPerGroup = kGroupSize / 4;
-
-template <class Machine, Format kFormat>
-struct PackedQuads {
-  static constexpr int kOffset = CodeOffset(kFormat);
-  static constexpr int kPlanes = kFormat == Format::kInt8 && !Machine::kQuadDot ? 2 : 1;
-  static constexpr bool kNibbles = kFormat == Format::kInt4 || kPlanes == 2;
-
-  // Quad 2 * pair + second, of the columns from `words` on.
-  static HWY_INLINE Words Load(const uint32_t* words, int plane, size_t pair, int second) {
-    const size_t line = kFormat == Format::kInt4 ? pair : 2 * pair + second;
-    const Words bytes = hn::LoadU(kU32, words + line * kPanelWidth);
-    if constexpr (!kNibbles) return bytes;
-    const bool high = (kFormat == Format::kInt4 ? second : plane) == 1;
-    return hn::And(high ? hn::ShiftRight<4>(bytes) : bytes, SplatBits(0x0f0f0f0f));
-  }
-};
-
-// The same quads after Unpack(), for weights that several tiles use.
-template <class Packed, int kColumns>
-struct UnpackedQuads {
-  static constexpr int kOffset = Packed::kOffset;
-  static constexpr int kPlanes = Packed::kPlanes;
-  static constexpr int kWords = kPlanes * kQuadsPerGroup * kColumns;
-
-  static constexpr size_t At(int plane, size_t pair, int second) {
-    return (Product(plane, kQuadsPerGroup) + 2 * pair + second) * kColumns;
-  }
-
-  static HWY_INLINE void Unpack(const uint32_t* HWY_RESTRICT words, uint32_t* HWY_RESTRICT out) {
-    for (size_t pair = 0; pair < kQuadsPerGroup / 2; ++pair) {
-      ForEachSum<2 * kPlanes, kColumns / kLanes>([&](int i, int v) HWY_ATTR {
-        hn::Store(Packed::Load(words + Product(v, kLanes), i / 2, pair, i % 2), kU32,
-                  out + At(i / 2, pair, i % 2) + Product(v, kLanes));
-      });
-    }
-  }
-
-  static HWY_INLINE Words Load(const uint32_t* words, int plane, size_t pair, int second) {
-    return hn::Load(kU32, words + At(plane, pair, second));
-  }
-};
-
 constexpr hn::ScalableTag<int16_t> kI16;
 using Shorts = hn::Vec<decltype(kI16)>;
 
-// Both add one row's four inputs, times two vectors of weights, to two sums.
-HWY_INLINE void AddQuads(const Words* weights, Words inputs, Ints* to) {
+// A *quad* is a word of four bytes, for consecutive inputs. Both of these add a quad of signed
+// inputs, times two vectors of quads of unsigned weights, to two sums.
+HWY_INLINE void AddQuads(const Words* weights, Words inputs, Ints* sums) {
   HWY_UNROLL(2)
   for (int v = 0; v < 2; ++v) {
-    to[v] = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(hn::ScalableTag<uint8_t>(), weights[v]),
-                                       hn::BitCast(hn::ScalableTag<int8_t>(), inputs), to[v]);
+    sums[v] = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(hn::ScalableTag<uint8_t>(), weights[v]),
+                                         hn::BitCast(hn::ScalableTag<int8_t>(), inputs), sums[v]);
   }
 }
 
 #if HWY_TARGET == HWY_AVX2
-// Twelve sums leave no register to spare, and given intrinsics the compiler spills some.
-HWY_INLINE void AddQuads(const Words* weights, Words inputs, Shorts* to) {
+// Requires weights of four bits, as larger ones would saturate. Given intrinsics, the compiler
+// reorders these instructions and spills sums.
+HWY_INLINE void AddQuads(const Words* weights, Words inputs, Shorts* sums) {
   Shorts products;
   asm("vpmaddubsw %[inputs], %[w0], %[products]\n"
       "vpmaddubsw %[inputs], %[w1], %[inputs]\n"
       "vpaddw %[products], %[sum0], %[sum0]\n"
       "vpaddw %[inputs], %[sum1], %[sum1]"
-      : [sum0] "+x"(to[0].raw), [sum1] "+x"(to[1].raw), [inputs] "+&x"(inputs.raw),
+      : [sum0] "+x"(sums[0].raw), [sum1] "+x"(sums[1].raw), [inputs] "+&x"(inputs.raw),
         [products] "=&x"(products.raw)
       : [w0] "x"(weights[0].raw), [w1] "x"(weights[1].raw));
 }
 #endif
 
+// Without a quad dot product, int8 weights take two passes: their low nibbles and their high ones.
+template <class Machine>
+constexpr int PassesFor(Format format) {
+  return format == Format::kInt8 && !Machine::kQuadDot ? 2 : 1;
+}
+
 // The exact products of one group.
-template <class Machine, class Quads, int kRows, int kVectors>
+template <class Machine, Format kFormat, int kRows, int kVectors>
 class IntTile {
  public:
-  HWY_INLINE IntTile(const IntGroup* const* rows, const uint32_t* words, auto& ahead) {
+  HWY_INLINE IntTile(Groups<IntGroup> rows, const uint32_t* words, ReadAhead& ahead) {
     if constexpr (Machine::kQuadDot) {
       ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
-        sums[r][v] = hn::Set(kI32, -Quads::kOffset * rows[r]->code_sum);
+        sums[r][v] = hn::Set(kI32, -CodeOffset(kFormat) * rows[r].code_sum);
       });
-      AddPairs(rows, words, 0, 0, kQuadsPerGroup / 2, sums, ahead);
+      AddInputs(rows, words, /*pass=*/0, 0, kGroupSize, sums, ahead);
     } else {
-      // An int8 weight is 16 * (high - 8) + (low - 8) + 8.
-      ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
-        sums[r][v] = hn::Set(kI32, Quads::kPlanes == 2 ? 8 * rows[r]->code_sum : 0);
-      });
       HWY_UNROLL(4)
-      for (int i = 0; i < 2 * Quads::kPlanes; ++i) AddHalf(rows, words, i / 2, i % 2, ahead);
+      for (int i = 0; i < 2 * kPasses; ++i) AddHalf(rows, words, i / 2, i % 2, ahead);
     }
   }
 
   Ints sums[kRows][kVectors];
 
  private:
-  static HWY_INLINE void AddPairs(const IntGroup* const* rows, const uint32_t* words, int plane,
-                                  size_t first_pair, size_t end_pair, auto& to, auto& ahead) {
-    constexpr int kLinesPerPair = Quads::kOffset == 8 || Quads::kPlanes == 2 ? 1 : 2;
+  static constexpr int kPasses = PassesFor<Machine>(kFormat);
+
+  // The weights of the first or the second quad among a run of eight inputs.
+  static HWY_INLINE Words LoadQuads(const uint32_t* words, int pass, size_t eight, int quad) {
+    const size_t line = kFormat == Format::kInt4 ? eight : 2 * eight + quad;
+    const Words bytes = hn::LoadU(kU32, words + line * kPanelWidth);
+    if constexpr (kFormat == Format::kInt8 && kPasses == 1) return bytes;
+    const bool high = (kFormat == Format::kInt4 ? quad : pass) == 1;
+    return hn::And(high ? hn::ShiftRight<4>(bytes) : bytes, SplatBits(0x0f0f0f0f));
+  }
+
+  static HWY_INLINE void AddInputs(Groups<IntGroup> rows, const uint32_t* words, int pass,
+                                   size_t first, size_t end, auto& to, ReadAhead& ahead) {
     HWY_UNROLL(1)
-    for (size_t pair = first_pair; pair < end_pair; ++pair) {
-      ahead.Fetch(Product(kLinesPerPair, kVectors, kLanes, sizeof(uint32_t)));
+    for (size_t eight = first / 8; eight < end / 8; ++eight) {
+      ahead.Fetch(Product(kVectors, kLanes, CodeBits(kFormat) / kPasses));
       HWY_UNROLL(2)
-      for (int second = 0; second < 2; ++second) {
+      for (int quad = 0; quad < 2; ++quad) {
         Words columns[kVectors];
-        HWY_UNROLL(8)
+        HWY_UNROLL(4)
         for (int v = 0; v < kVectors; ++v) {
-          columns[v] = Quads::Load(words + Product(v, kLanes), plane, pair, second);
+          columns[v] = LoadQuads(words + Product(v, kLanes), pass, eight, quad);
         }
         ForEachSum<kRows, kVectors / 2>([&](int r, int i) HWY_ATTR {
           uint32_t inputs = 0;
-          std::memcpy(&inputs, rows[r]->codes + 4 * (2 * pair + second), sizeof(inputs));
+          std::memcpy(&inputs, rows[r].codes + 8 * eight + Product(4, quad), sizeof(inputs));
           AddQuads(&columns[2 * i], SplatBits(inputs), &to[r][2 * i]);
         });
       }
     }
   }
 
-  // A 16-bit lane takes 32 products of a code with a nibble less 8, which is at most 32 * 127 * 8.
-  // It may wrap on the way, but ends in range.
-  HWY_INLINE void AddHalf(const IntGroup* const* rows, const uint32_t* words, int plane, int half,
-                          auto& ahead) {
-    constexpr size_t kPairs = kQuadsPerGroup / 4;
+  // Half a group fits 16-bit sums: each is 32 codes times a nibble less 8, at most 32 * 127 * 8.
+  HWY_INLINE void AddHalf(Groups<IntGroup> rows, const uint32_t* words, int pass, int half,
+                          ReadAhead& ahead) {
+    constexpr size_t kHalf = kGroupSize / 2;
     Shorts shorts[kRows][kVectors];
     ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
-      shorts[r][v] = hn::BitCast(kI16, SplatBits(rows[r]->nibble_offsets[half]));
+      shorts[r][v] = hn::BitCast(kI16, SplatBits(rows[r].nibble_offsets[half]));
     });
-    AddPairs(rows, words, plane, half * kPairs, (half + 1) * kPairs, shorts, ahead);
-    const Shorts weight = hn::Set(kI16, plane == 0 ? 1 : 16);
+    AddInputs(rows, words, pass, half * kHalf, (half + 1) * kHalf, shorts, ahead);
+    const Shorts weight = hn::Set(kI16, pass == 0 ? 1 : 16);
     ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
-      sums[r][v] = hn::Add(sums[r][v], hn::WidenMulPairwiseAdd(kI32, shorts[r][v], weight));
+      const Ints part = hn::WidenMulPairwiseAdd(kI32, shorts[r][v], weight);
+      if (pass + half > 0) {
+        sums[r][v] = hn::Add(sums[r][v], part);
+      } else if (kPasses == 2) {  // An int8 weight is 16 * (high - 8) + (low - 8) + 8.
+        sums[r][v] = hn::Add(hn::Set(kI32, 8 * rows[r].code_sum), part);
+      } else {
+        sums[r][v] = part;
+      }
     });
   }
 };
