@@ -233,6 +233,22 @@ TEST_P(AttentionTest, StaleNanInPagesChangesNoBit) {
   }
 }
 
+// Neighbouring rows share their loads of keys and values.
+TEST_P(AttentionTest, ALaterNanInTheSameStepChangesNoBit) {
+  if (backend() != Backend::kCpu) GTEST_SKIP() << "only the CPU promises this";
+  Rig rig(device(), Shape(48, 4, 2, 64, 8));
+  rig.Poison(kNanToken);
+  BindAttention(rig);
+  Step step = {.ranges = {{.count = 9}}, .tokens = RandomTokens(9, kVocabulary, 1), .pages = {0}};
+  const Rows clean = rig.Residuals(step);
+  for (int row = 8; row > 0; --row) {
+    step.tokens[row] = kNanToken;
+    const Rows rows = rig.Residuals(step);
+    EXPECT_TRUE(std::isnan(rows[row][0]));
+    EXPECT_TRUE(std::equal(rows.begin(), rows.begin() + row, clean.begin())) << "NaN at " << row;
+  }
+}
+
 // Both layers run, so a copy must cover both, and neither may write on the other's keys.
 TEST_P(AttentionTest, ForksShareFullPagesAndCopyTheLastOne) {
   constexpr int kForks = 70;
