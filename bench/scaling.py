@@ -52,8 +52,8 @@ def many_choices(control: Connection, n: int) -> None:
     control.post(COMPLETIONS, request_body(COMPLETIONS, [5] * 200, n=n, **SHORT))
 
 
-def long_stream(control: Connection, tokens: int) -> None:
-    settings: Json = SHORT | {"max_tokens": tokens, "stream": True, "stop": ["no such text"]}
+def long_output(control: Connection, tokens: int) -> None:
+    settings: Json = SHORT | {"max_tokens": tokens, "stop": ["no such text"]}
     control.post(CHAT, request_body(CHAT, "Go on.", **settings))
 
 
@@ -113,7 +113,7 @@ def aborted_queue(control: Connection, depth: int) -> None:
 
 Load = Callable[[Connection, int], None]
 USUAL_SIZES: dict[Load, int] = {long_prompt: 2000, many_messages: 200, many_choices: 100}
-USUAL_SIZES |= {long_stream: 1000, deep_queue: 1000, aborted_queue: 1000}
+USUAL_SIZES |= {long_output: 1000, deep_queue: 1000, aborted_queue: 1000}
 
 
 def thread_seconds(pid: int) -> dict[str, float]:

@@ -75,6 +75,15 @@ TEST_P(SchemeTest, RoutedExpertsMatchTheFormula) {
   }
 }
 
+TEST_P(SchemeTest, PublishedWidthsMatchTheFormula) {
+  for (const auto [hidden, width] : {std::array{3584, 48}, {48, 5472}, {48, 10944}}) {
+    DecoderShape shape = WithExperts(SmallShape(hidden, quantization()), 2, 1, width, 0);
+    shape.vocabulary = 6;
+    Rig rig(device(), shape);
+    ExpectFormula(backend(), rig, rig.MakeMoe({}, 0));
+  }
+}
+
 TEST_P(SchemeTest, TheDownProjectionAloneMayBeRotatedInLongerRuns) {
   for (const auto [rotation, width] : {std::array{256, 768}, {512, 1024}}) {
     Quantization schemes = quantization();

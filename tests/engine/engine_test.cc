@@ -8,8 +8,11 @@
 #include <stdexcept>
 
 #include "cpu/cpu.h"
+#include "engine/device_choice.h"
 #include "engine/memory_plan.h"
 #include "small_models.h"
+#include "support/backends.h"
+#include "support/safetensors_writer.h"
 
 namespace waybill {
 namespace {
@@ -114,6 +117,55 @@ TEST_F(EngineTest, AGpusPoolTakesWhatTheUtilizationLeaves) {
   EXPECT_THAT(plan, ThrowsMessage<ConfigError>(HasSubstr("--max-total-tokens")));
   options_.gpu_memory_utilization /= 256;
   EXPECT_THAT(plan, ThrowsMessage<ConfigError>(HasSubstr("raise --gpu-memory-utilization")));
+}
+
+TEST_F(EngineTest, AReserveTakesASecondCopyOfTheWeightsFromThePool) {
+  ModelNeeds needs{.shape = MakeEngine(options_)->info().shape, .context = 1 << 20};
+  const auto device = cpu::MakeDevice({.threads = 1});
+  const auto plan = [&] { return PlanMemory(options_, needs, *device, /*on_gpu=*/true); };
+  options_.gpu_memory_utilization = double{256 << 20} / device->memory().total;
+  needs.weight_bytes = 100 * device->PageBytes(needs.shape);
+  const int pages = plan().pages;
+  options_.weight_staging = WeightStaging::kReserve;
+  EXPECT_EQ(plan().pages, pages - 100);
+  needs.weight_bytes = 130 << 20;
+  EXPECT_THAT(plan, ThrowsMessage<ConfigError>(HasSubstr("leave out --weight-staging reserve")));
+}
+
+class StagingTest : public BackendTest {};
+INSTANTIATE_TEST_SUITE_P(, StagingTest, EachBackend(), BackendName());
+
+// The GPU's model has 3.4 GB of weights, and pages so large that they take all that is left.
+TEST_P(StagingTest, WithAReserveAFullDeviceKeepsItsWeightsThroughAFailedUpdate) {
+  const bool on_gpu = backend() == Backend::kCuda;
+  const DummyModel model(!on_gpu ? kSmallErnie : R"({
+      "model_type": "qwen3_moe", "vocab_size": 301, "max_position_embeddings": 32768,
+      "num_hidden_layers": 16, "hidden_size": 1024, "num_attention_heads": 8,
+      "num_key_value_heads": 8, "head_dim": 128, "num_experts": 16, "num_experts_per_tok": 2,
+      "moe_intermediate_size": 2048})");
+  const auto is_torn_under = [&](WeightStaging staging) {
+    EngineOptions options = model.options();
+    options.device = on_gpu ? DeviceChoice::kCuda : DeviceChoice::kCpu;
+    options.gpu_memory_utilization = 1;
+    options.weight_staging = staging;
+    const auto engine = MakeEngine(options);
+    const int hidden = engine->info().shape.hidden;
+    const std::filesystem::path file = options.model / "update.safetensors";
+    WriteSafetensors(file, {{"model.norm.weight", {{hidden}, std::vector<float>(hidden)}}});
+    engine->Control(control::Begin());
+    engine->Control(control::Upload{ReadTextFile(file)});
+    engine->Control(control::Cancel());
+    return engine->state().torn;
+  };
+  EXPECT_FALSE(is_torn_under(WeightStaging::kReserve));
+  EXPECT_EQ(is_torn_under(WeightStaging::kAuto), on_gpu);
+  EXPECT_TRUE(is_torn_under(WeightStaging::kOff));
+}
+
+TEST(DeviceChoiceTest, WarnsOnlyOfMoreRanksThanGpus) {
+  EXPECT_THAT(SharingWarning(8, 4), testing::Optional(HasSubstr("8 ranks share 4 GPU")));
+  EXPECT_EQ(SharingWarning(4, 4), std::nullopt);
+  EXPECT_EQ(SharingWarning(4, 0), std::nullopt);  // That is an error, and has its own message.
 }
 
 TEST_F(EngineTest, OnlySeededSamplesRepeat) {

@@ -6,14 +6,17 @@
 
 #include <algorithm>
 #include <functional>
+#include <future>
 #include <set>
 #include <tuple>
 
 #include "cpu/cpu.h"
 #include "engine/engine.h"
+#include "model/weight_table.h"
 #include "rank_engines.h"
 #include "small_models.h"
 #include "support/backends.h"
+#include "support/safetensors_writer.h"
 #include "text/tokenizer.h"
 
 namespace waybill {
@@ -97,6 +100,15 @@ Axis DraftAxis(const Oracle& oracle) {
   return axis;
 }
 
+// What the engines go through before the requests come. See Relive().
+Axis PastAxis() {
+  const auto past = [](const char* name, WeightStaging staging) {
+    return Setting{name, [=](EngineOptions& options) { options.weight_staging = staging; }};
+  };
+  return {past("past=none", WeightStaging::kAuto), past("past=update", WeightStaging::kReserve),
+          past("past=release,update_in_place", WeightStaging::kOff)};
+}
+
 template <class Field, class Value>
 Axis AxisOf(std::string_view name, Field ParallelOptions::* field,
             const std::vector<Value>& values) {
@@ -140,6 +152,7 @@ std::vector<Axis> Axes(bool on_gpu, bool with_ranks, const Oracle& oracle) {
       AxisOf("prefix_cache", &Options::prefix_caching, std::vector{false, true}),
       AxisOf("pool", &Options::max_total_tokens, std::vector{16'384, kTightPool}),
       DraftAxis(oracle),
+      PastAxis(),
   };
   if (with_ranks) {
     using Ranks = ParallelOptions;
@@ -294,16 +307,69 @@ Results RunOnRanks(const RankEngines& engines, const std::vector<Request>& reque
   return results;
 }
 
+// Gives `folder` a checkpoint for the config in `model`: the dummy weights, or with another `seed`
+// others like them.
+void WriteWeights(const std::filesystem::path& model, bool with_draft, uint64_t seed,
+                  const std::filesystem::path& folder) {
+  const WeightTable table =
+      MakeTableOfShapes(*cpu::MakeDevice({.threads = 1}), ReadModelConfig(model, {}, with_draft));
+  FloatTensors tensors;
+  size_t next_slot = 0;
+  for (const TensorEntry& entry : table.tensors) {
+    if (entry.first_slot != next_slot || entry.transposed) continue;  // Another name of a slot.
+    FloatTensor& tensor = tensors[entry.name] = {.shape = entry.shape};
+    for (; next_slot < entry.first_slot + entry.slots; ++next_slot) {
+      const Slot& slot = table.slots[next_slot];
+      RandomValues values = slot.dummy;
+      values.key += seed;
+      for (size_t i = 0; i < slot.elements(); ++i) tensor.values.push_back(values.At(i));
+    }
+  }
+  std::filesystem::create_directories(folder);
+  WriteSafetensors(folder / "model.safetensors", tensors);
+}
+
+// To B and back to A. Under B, the prompts that are to come fill the cache.
+void UpdateAndGoBack(Engine& engine, const std::vector<Request>& requests,
+                     const Results& reference) {
+  const std::filesystem::path& model = engine.info().options.model;
+  engine.Control(control::Load{model / "B"});
+  Request request = requests[1];
+  request.stop.max_tokens = 1;  // The oracle has no drafts for B.
+  EXPECT_NE(Complete(engine, {request})[0][0].tokens[0], reference[1][0].tokens[0]);
+  engine.Control(control::Load{model / "A"});
+}
+
+// Mostly the request has some tokens by then, but it must not matter.
+void ReleaseUnderARequest(Engine& engine, const Request& request,
+                          const std::vector<Completion>& expected) {
+  auto results = std::async(std::launch::async, [&] { return Complete(engine, {request}); });
+  while (engine.Stats().generated_tokens == 0) std::this_thread::yield();
+  constexpr control::Memory kAll = {.weights = true, .cache = true};
+  engine.Control(control::Release{kAll});
+  engine.Control(control::Restore{kAll});
+  ExpectEqual(results.get(), {expected});
+}
+
+void Relive(const std::string& settings, Engine& engine, const std::vector<Request>& requests,
+            const Results& reference) {
+  const auto has = [&](const char* past) { return settings.find(past) != std::string::npos; };
+  if (has("release")) ReleaseUnderARequest(engine, requests[1], reference[1]);
+  if (has("update")) UpdateAndGoBack(engine, requests, reference);
+}
+
 class SameBitsTest : public BackendTest {
  protected:
   // Hundreds of engines would each announce themselves.
   static void SetUpTestSuite() { spdlog::set_level(spdlog::level::err); }
 
-  // Ranks make a matrix twice as long, so only the model `spread` has those axes.
-  static void Check(const std::string& quantization, int group_size = 0,
-                    std::string_view spread = "", bool fp8_cache = false) {
+  // Ranks make a matrix twice as long, so only the model `spread` has those axes. The cache's type
+  // has a say in the bits and so is no axis: the model `with_fp8_cache` has FP8, and the other
+  // bf16.
+  static void Check(const std::string& quantization, std::string_view with_fp8_cache,
+                    int group_size = 0, std::string_view spread = "") {
     for (std::string_view config : {kSmallErnie, kSmallGlm}) {
-      CheckModel(config, quantization, group_size, config == spread, fp8_cache);
+      CheckModel(config, quantization, group_size, config == spread, config == with_fp8_cache);
     }
   }
 
@@ -316,7 +382,10 @@ class SameBitsTest : public BackendTest {
     options.quant_group_size = group_size;
     options.fp8_cache = fp8_cache;
     options.int8_head = quantization == "w4a8" && config == kSmallGlm;
-    RunMatrix(options, with_ranks, /*with_images=*/config == kSmallErnieVl,
+    const bool with_images = config == kSmallErnieVl;
+    WriteWeights(options.model, /*with_draft=*/!with_images, 0, options.model / "A");
+    WriteWeights(options.model, /*with_draft=*/!with_images, 1, options.model / "B");
+    RunMatrix(options, with_ranks, with_images,
               /*seed=*/config.size() + quantization.size() + group_size);
   }
 
@@ -338,6 +407,7 @@ class SameBitsTest : public BackendTest {
       if (with_images) options.speculation.model_drafts = 0;  // That model has no draft layer.
       const RankEngines engines(LaidOut(options, experts));
       SCOPED_TRACE(engines[0].info().model_type + settings);
+      Relive(settings, engines[0], requests, reference);
       const Results results = RunOnRanks(engines, requests, reference);
       if (reference.empty()) {
         reference = results;
@@ -351,13 +421,13 @@ class SameBitsTest : public BackendTest {
   }
 };
 
-TEST_P(SameBitsTest, Bf16) { Check("bf16"); }
-TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", -1, kSmallErnie); }
-TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", 128, kSmallGlm); }
+TEST_P(SameBitsTest, Bf16) { Check("bf16", kSmallGlm); }
+TEST_P(SameBitsTest, W4afp8ByRow) { Check("w4afp8", kSmallErnie, -1, kSmallErnie); }
+TEST_P(SameBitsTest, W4afp8ByGroup) { Check("w4afp8", kSmallErnie, 128, kSmallGlm); }
 TEST_P(SameBitsTest, Images) { CheckModel(kSmallErnieVl, "w4afp8", 128, /*with_ranks=*/true); }
-TEST_P(SameBitsTest, BlockWiseFp8) { Check("block_wise_fp8"); }
-TEST_P(SameBitsTest, Wfp8afp8WithAnFp8Cache) { Check("wfp8afp8", 0, "", /*fp8_cache=*/true); }
-TEST_P(SameBitsTest, W4a8) { Check("w4a8"); }
+TEST_P(SameBitsTest, BlockWiseFp8) { Check("block_wise_fp8", kSmallErnie); }
+TEST_P(SameBitsTest, Wfp8afp8) { Check("wfp8afp8", kSmallGlm); }
+TEST_P(SameBitsTest, W4a8) { Check("w4a8", kSmallErnie); }
 
 // On the embedded model, whose tokenizer lets it have stop strings.
 TEST_P(SameBitsTest, EveryEndingInsideARunOfAcceptedDrafts) {

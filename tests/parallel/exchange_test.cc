@@ -39,9 +39,12 @@ TEST_P(ExchangeTest, EveryKindOfRowAndGroupSize) {
       {"block_wise_fp8", 0}, {"block_wise_fp8", -1}, {"w4a8", -1},   {"w8a8", 128}};
   for (const auto& [name, group_size] : schemes) {
     SCOPED_TRACE(fmt::format("{}, group size {}", name, group_size));
-    Use({}, WholeDecoder(), ParseQuantization(name, group_size));
-    ExpectAsOneRank({{3, 1, 1, kCapacity}});
-    ExpectAsOneRank({kTwoByTwo});
+    for (const Widths& widths :
+         {Widths(), {.hidden = 3584, .experts = 4, .top_k = 2, .expert = 16, .layers = 1}}) {
+      Use(widths, WholeDecoder(), ParseQuantization(name, group_size));
+      ExpectAsOneRank({{3, 1, 1, kCapacity}});
+      ExpectAsOneRank({kTwoByTwo});
+    }
   }
 }
 

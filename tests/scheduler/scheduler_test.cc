@@ -188,7 +188,7 @@ TEST(SchedulerTest, AnAbortFreesPagesAtOnceAndHasATraceOnlyAfterThePrompt) {
   EXPECT_EQ(harness.Result(queued).finish->reason, FinishReason::kAbort);
 }
 
-TEST(SchedulerTest, AnUnstreamedChoiceSendsTwoUpdates) {
+TEST(SchedulerTest, AShortUnstreamedChoiceSendsTwoUpdates) {
   Harness harness;
   Request request = FakeRequest(5, 30);
   request.stream = false;
