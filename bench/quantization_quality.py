@@ -1,12 +1,14 @@
 """Prints, for each scheme, how far a served model is from its bf16 weights in float32: the KL of
 its next-token distributions, and the share of routing decisions that are the same.
 
-All score the same replies, which the bf16 server sampled. The last row is FastDeploy's W4AFP8
-recipe in PyTorch. It is spared the rounding to bf16 that a server has, and that of its own kernels.
+All score the same replies, which the bf16 server sampled, so each is also compared, reply by reply,
+with FastDeploy's W4AFP8 recipe in PyTorch. That is spared the rounding to bf16 that a server has,
+and that of its own kernels.
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,10 +23,23 @@ from waybill import Client, replay, routing_shape, serve, trace_from_reply
 from waybill.accuracy.__main__ import PROMPTS
 from waybill.comparison import common_experts
 
-SCHEMES = (
-    *("bf16", "wint8", "w8a8", "block_wise_fp8", "wfp8afp8", "wint4", "w4a8"),
-    *("w4afp8 --quant-group-size 128", "w4afp8"),
-)
+
+def mixed(experts: str, dense: str) -> list[str]:
+    both = {"quantization": "mix_quant", "moe_quant_type": experts, "dense_quant_type": dense}
+    return [json.dumps(both)]
+
+
+# What follows --quantization, by the name of its row.
+SCHEMES = {
+    f"`{words}`": words.split()
+    for words in (
+        *("bf16", "bf16 --kv-cache-dtype fp8", "wint8", "w8a8", "block_wise_fp8", "wfp8afp8"),
+        *("wint4", "w4a8", "w4afp8 --quant-group-size 128", "w4afp8"),
+    )
+} | {
+    "`w4afp8`'s dense layers alone": mixed("bf16", "w4afp8"),
+    "`w4afp8`'s experts alone": mixed("w4afp8", "bf16"),
+}
 GROUP = 128
 TOP = 32
 
@@ -73,17 +88,48 @@ def run(model: Any, reply: Reply) -> tuple[Tensor, Tensor]:
     return logits.log_softmax(-1).cpu(), torch.tensor(seen.own_routes()[0][-reply.outputs :])
 
 
-def row(name: str, scores: Sequence[Scores], exact: Sequence[tuple[Tensor, Tensor]]) -> str:
+@dataclass(frozen=True)
+class Totals:
+    """Sums over each reply's output."""
+
+    tokens: Tensor
+    kl: Tensor
+    same: Tensor  # Each token adds the share of its layers that chose the same experts.
+
+
+def compare(scores: Iterable[Scores], exact: Sequence[tuple[Tensor, Tensor]]) -> Totals:
     """The KL sums p log(p / q) - p + q over the likeliest tokens. No other term is negative."""
-    divergences, same = [], []
+    sums = []
     for own, (logprobs, routes) in zip(scores, exact, strict=True):
         p, q = own.logprobs.double(), logprobs.gather(1, own.ids).double()
-        divergences.append((p.exp() * (p - q - 1) + q.exp()).sum())
-        same.append(torch.tensor(common_experts(routes, own.routes)).all(-1))
-    kl, cells = torch.stack(divergences), torch.cat(same)
-    mean = kl.sum() / len(cells)
-    error = kl.std() * len(kl) ** 0.5 / len(cells)  # Replies are independent; tokens are not.
-    return f"| {name} | {mean:.2e} ± {error:.0e} | {cells.float().mean():.1%} |"
+        same = torch.tensor(common_experts(routes, own.routes)).all(-1).double().mean(-1)
+        sums.append([len(p), float((p.exp() * (p - q - 1) + q.exp()).sum()), float(same.sum())])
+    return Totals(*torch.tensor(sums, dtype=torch.float64).T)
+
+
+def mean_and_error(sums: Tensor, tokens: Tensor) -> tuple[float, float]:
+    """For a token. Replies are independent; tokens are not."""
+    mean = sums.sum() / tokens.sum()
+    return float(mean), float((sums - mean * tokens).std() * len(sums) ** 0.5 / tokens.sum())
+
+
+def row(name: str, own: Totals, peer: Totals) -> str:
+    cells = [
+        "{:.2e} ± {:.0e}".format(*mean_and_error(own.kl, own.tokens)),
+        "{:+.2e} ± {:.0e}".format(*mean_and_error(own.kl - peer.kl, own.tokens)),
+        "{:.1%} ± {:.1%}".format(*mean_and_error(own.same, own.tokens)),
+        "{:+.1%} ± {:.1%}".format(*mean_and_error(own.same - peer.same, own.tokens)),
+    ]
+    if own is peer:
+        cells[1] = cells[3] = ""
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def score_in_pytorch(model: Any, replies: Sequence[Reply]) -> Iterator[Scores]:
+    for reply in replies:
+        logprobs, routes = run(model, reply)
+        top = logprobs.topk(TOP)
+        yield Scores(top.indices, top.values, routes)
 
 
 def in_groups(matrix: Tensor) -> Tensor:
@@ -129,17 +175,23 @@ def run_experts(experts: Any, turn: Tensor, rows: Tensor, routes: Tensor, gates:
 
 
 @torch.no_grad()
-def apply_fastdeploys_recipe(model: Any) -> None:
-    """Experts get 15 levels a group and e4m3 a token, with down_proj alone rotated."""
+def quantize_experts_as_fastdeploy(model: Any) -> None:
+    """15 levels a group and e4m3 a token, with down_proj alone rotated."""
+    for name, module in model.model.layers.named_modules():
+        if name.endswith(".experts"):
+            turn = hadamard(module.down_proj.shape[-1]).to(model.device)
+            for gate_up, down in zip(module.gate_up_proj, module.down_proj, strict=True):
+                gate_up.copy_(as_int4(gate_up))
+                down.copy_(as_int4(down @ turn))
+            module.forward = partial(run_experts, module, turn)
+
+
+@torch.no_grad()
+def quantize_dense_layers_as_fastdeploy(model: Any) -> None:
     for name, module in model.model.layers.named_modules():
         if isinstance(module, nn.Linear) and name.endswith("_proj"):
             module.weight.copy_(blocks_as_e4m3(module.weight))
             module.register_forward_pre_hook(groups_as_e4m3)
-        elif name.endswith(".experts"):
-            turn = hadamard(module.down_proj.shape[-1]).to(model.device)
-            module.gate_up_proj.copy_(as_int4(module.gate_up_proj))
-            module.down_proj.copy_(as_int4(module.down_proj @ turn))
-            module.forward = partial(run_experts, module, turn)
 
 
 def sample(url: str, options: argparse.Namespace) -> list[Reply]:
@@ -170,23 +222,23 @@ def main() -> None:
     model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     model.to(options.device).eval()
     exact = [run(model, reply) for reply in replies]
+    quantize_experts_as_fastdeploy(model)
+    peers_experts = compare(score_in_pytorch(model, replies), exact)
+    quantize_dense_layers_as_fastdeploy(model)
+    peer = compare(score_in_pytorch(model, replies), exact)
+
     print(f"{len(replies)} replies with {sum(reply.outputs for reply in replies)} tokens\n")
-    print("| Scheme | KL for a token | Same experts |\n| --- | --- | --- |")
-    for scheme in SCHEMES:
+    print("| Scheme | KL for a token | Less FastDeploy's | Same experts | Less FastDeploy's |")
+    print("| --- | --- | --- | --- | --- |")
+    print(row("FastDeploy's W4AFP8, emulated", peer, peer))
+    print(row("Its experts alone", peers_experts, peer), flush=True)
+    for name, scheme in SCHEMES.items():
         with (
-            serve(*flags, "--quantization", *scheme.split(), program=options.program) as server,
+            serve(*flags, "--quantization", *scheme, program=options.program) as server,
             httpx.Client(base_url=server.url, timeout=None, trust_env=False) as http,
         ):
-            scores = list(score_on_server(http, replies, model))
-        print(row(f"`{scheme}`", scores, exact), flush=True)
-
-    apply_fastdeploys_recipe(model)
-    scores = []
-    for reply in replies:
-        logprobs, routes = run(model, reply)
-        top = logprobs.topk(TOP)
-        scores.append(Scores(top.indices, top.values, routes))
-    print(row("FastDeploy's W4AFP8, emulated", scores, exact))
+            own = compare(score_on_server(http, replies, model), exact)
+        print(row(name, own, peer), flush=True)
 
 
 if __name__ == "__main__":
