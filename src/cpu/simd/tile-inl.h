@@ -106,8 +106,17 @@ using Shorts = hn::Vec<decltype(kI16)>;
 HWY_INLINE void AddQuads(const Words* weights, Words inputs, Ints* sums) {
   HWY_UNROLL(2)
   for (int v = 0; v < 2; ++v) {
+#if HWY_TARGET == HWY_AVX3_DL && HWY_COMPILER_GCC_ACTUAL
+    // The same instruction as below, around which GCC copies and spills sums.
+    auto sum = sums[v].raw;
+    asm("vpdpbusd %[signed_bytes], %[unsigned_bytes], %[sum]"
+        : [sum] "+v"(sum)
+        : [unsigned_bytes] "v"(weights[v].raw), [signed_bytes] "v"(inputs.raw));
+    sums[v] = Ints{sum};
+#else
     sums[v] = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(hn::ScalableTag<uint8_t>(), weights[v]),
                                          hn::BitCast(hn::ScalableTag<int8_t>(), inputs), sums[v]);
+#endif
   }
 }
 
