@@ -126,6 +126,10 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
     total += sources[slot].bytes();
   }
   if (held.empty()) return;
+  std::vector<size_t> largest_after(held.size());
+  for (size_t turn = held.size() - 1; turn > 0; --turn) {
+    largest_after[turn - 1] = std::max(largest_after[turn], sources[held[turn]].bytes());
+  }
   std::array<SourceBuffer, 2> buffers;
   const auto start_reading = [&](size_t turn) {
     return std::async(std::launch::async,
@@ -139,6 +143,8 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
     const Source& source = sources[held[turn]];
     if (!slots[held[turn]].Put(device, values)) source.RefuseNotFinite();
     progress.Add(source.bytes());
+    // The embedding comes first, and its buffer would otherwise add to the peak of memory.
+    if (source.bytes() > 2 * largest_after[turn]) buffers[turn % 2] = {};
   }
 }
 
