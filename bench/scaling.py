@@ -143,10 +143,11 @@ def measure(server: waybill.Server, load: Load, size: int) -> tuple[float, float
 
 def time_health(server: waybill.Server, count: int) -> Json:
     """Probes by a new connection each time, from the first client's arrival to the last reply."""
-    waits, ended = [], threading.Event()
+    waits: list[float] = []
+    ended = threading.Event()
 
     def probe() -> None:
-        while not ended.wait(0.02):
+        while not waits or not ended.wait(0.02):
             start = time.perf_counter()
             with closing(Connection(server.url)) as connection:
                 connection.get("/health")

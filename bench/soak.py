@@ -36,7 +36,7 @@ import waybill  # `serving` has put it on the path.
 
 LAZY_FILES = 8  # Those that a GPU's driver opens only when it needs them.
 RETRY_SECONDS = 1  # Some outages are shorter, and some longer.
-DRAFTS = {"method": "mtp", "num_speculative_tokens": 2}
+DRAFTS = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}
 COUNTERS = ["vllm:num_preemptions_total", "fastdeploy:prefix_cache_token_num"]
 COUNTERS += ["fastdeploy:spec_decode_num_accepted_tokens_total", "waybill:trace_retries_total"]
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,22 @@ def wait_until(condition: Callable[[], bool], complaint: str, tries: int = 3000)
     raise BenchError(complaint)
 
 
+def _with_ranks(pid: int) -> list[Path]:
+    """The folders in /proc of a server and of the processes that it has launched."""
+    found = [Path(f"/proc/{pid}")]
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # It has ended meanwhile.
+            if f"\nPPid:\t{pid}\n".encode() in (process / "status").read_bytes():
+                found.append(process)
+    return found
+
+
 def memory_mib(pid: int, *kinds: str) -> float:
-    """The sum of those lines of the process's status, such as `RssAnon` or `VmHWM`."""
-    lines = (line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    """The sum of those lines of each process's status, such as `RssAnon` or `VmHWM`."""
+    status = "".join((process / "status").read_text() for process in _with_ranks(pid))
+    lines = (line.split() for line in status.splitlines())
     return sum(int(words[1]) for words in lines if words[0].rstrip(":") in kinds) / 1024
 
 
 def open_files(pid: int) -> int:
-    return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    return sum(len(list((process / "fd").iterdir())) for process in _with_ranks(pid))
