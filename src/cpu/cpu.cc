@@ -70,8 +70,7 @@ class CpuDevice final : public Device {
   bool Put(const Matrix& matrix, int index, int part, const Values& values) override {
     const PackedMatrix packed(matrix);
     const int outputs = matrix.shape.part_outputs[part];
-    // Sixteen columns fill a cache line.
-    const int per_task = packed.shape.scheme.weight_span == Span::kBlock ? kGroupSize : 16;
+    const int per_task = packed.shape.scheme.weight_span == Span::kBlock ? kGroupSize : kStripWidth;
     std::atomic<bool> finite = true;
     pool_.For(CeilDiv(outputs, per_task), [&](int task, int /*thread*/) {
       const int first = task * per_task;

@@ -30,7 +30,7 @@ PackedMatrix::PackedMatrix(const Matrix& matrix)
       format(FormatOf(shape)),
       groups(GroupsOf(shape.inputs)),
       panels(CeilDiv(result_width(), gated() ? kGatedWidth : kPanelWidth)),
-      group_bytes(GroupBytes(format)) {
+      stream_words(Product(panels, groups, GroupWords(format))) {
   if (shape.role == MatrixRole::kRouter) shape.scheme = {};
 }
 
@@ -49,7 +49,7 @@ reference::Quantized Unpack(const PackedMatrix& matrix, int index, int part) {
     for (int group = 0; group < matrix.groups; ++group) {
       const uint32_t* words = matrix.Words(index, column, group);
       for (int k = 0; k < kGroupSize; ++k) {
-        const uint32_t word = words[Product(k / CodesPerWord(format), kPanelWidth)];
+        const uint32_t word = words[Product(k / CodesPerWord(format), kStripWidth)];
         result.codes.push_back(Decode(format, word, k % CodesPerWord(format)));
       }
       result.scales.push_back(HasScales(format) ? *matrix.Scale(index, column, group) : 1.0f);

@@ -1,9 +1,12 @@
 // How both sides of a GEMM lie in memory, which is the same on every instruction set.
 //
 // A matrix is cut into panels of 64 columns, one column to an output, so that vector lanes hold
-// different outputs. A panel is its groups of 128 inputs in order, and is read as one stream. A
-// group is lines of 64 words and then, if it is quantized, 64 scales. A 32-bit word holds one
-// column's codes for consecutive inputs.
+// different outputs. A panel is four strips of 16 columns, and a strip is its groups of 128 inputs
+// in order. A group is lines of 16 words and then, if it is quantized, 16 scales. A 32-bit word
+// holds one column's codes for consecutive inputs.
+//
+// The first strips of all panels come first, then the second ones, and so on. So a thread reads
+// four long streams side by side, which memory serves faster than one.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +17,9 @@
 
 namespace waybill::cpu {
 
-constexpr int kPanelWidth = 64;
+constexpr int kStripWidth = 16;  // Its line is a cache line.
+constexpr int kPanelStrips = 4;
+constexpr int kPanelWidth = kPanelStrips * kStripWidth;
 // A gated panel holds this many outputs of the gate, then the same ones of the up projection.
 constexpr int kGatedWidth = kPanelWidth / 2;
 
@@ -39,9 +44,9 @@ constexpr int CodeShift(Format format, int i) {
 // Integer weights are stored with this added, as x86 multiplies unsigned bytes by signed ones.
 constexpr int CodeOffset(Format format) { return format == Format::kInt4 ? 8 : 128; }
 
-constexpr size_t GroupBytes(Format format) {
-  return Product(LinesPerGroup(format) + (HasScales(format) ? 1 : 0), kPanelWidth,
-                 sizeof(uint32_t));
+// Of one strip.
+constexpr size_t GroupWords(Format format) {
+  return Product(LinesPerGroup(format) + (HasScales(format) ? 1 : 0), kStripWidth);
 }
 
 // One of the two is 1, as the scheme has it.
@@ -85,21 +90,24 @@ struct PackedMatrix {
   size_t row_bytes() const {
     return groups * (integer_rows() ? sizeof(IntGroup) : sizeof(FloatGroup));
   }
-  size_t bytes() const { return Product(shape.count, panels, groups, group_bytes); }
+  size_t bytes() const {
+    return Product(shape.count, kPanelStrips, stream_words, sizeof(uint32_t));
+  }
 
   int Column(int part, int output) const;
 
-  // The column's word in the group's first line. Its others follow kPanelWidth words apart.
+  // The column's word in the group's first line. Its others follow kStripWidth words apart.
   uint32_t* Words(int index, int column, int group) const {
-    const size_t panel = Product(index, panels) + column / kPanelWidth;
-    return reinterpret_cast<uint32_t*>(data + (panel * groups + group) * group_bytes) +
-           column % kPanelWidth;
+    const size_t stream = Product(index, kPanelStrips) + column % kPanelWidth / kStripWidth;
+    return reinterpret_cast<uint32_t*>(data) + stream * stream_words +
+           (Product(column / kPanelWidth, groups) + group) * GroupWords(format) +
+           column % kStripWidth;
   }
 
   // Requires HasScales(format).
   float* Scale(int index, int column, int group) const {
     return reinterpret_cast<float*>(Words(index, column, group) +
-                                    Product(LinesPerGroup(format), kPanelWidth));
+                                    Product(LinesPerGroup(format), kStripWidth));
   }
 
   MatrixShape shape;  // A router's has the default scheme.
@@ -107,7 +115,7 @@ struct PackedMatrix {
   Format format;
   int groups;
   int panels;
-  size_t group_bytes;
+  size_t stream_words;  // From one strip of a panel to the next.
 };
 
 reference::Quantized Unpack(const PackedMatrix& matrix, int index, int part);

@@ -12,7 +12,7 @@ namespace waybill::cpu {
 constexpr int kMaxHeadDim = 512;
 
 // A page is, for each layer and KV head, its keys and then its values, all bf16. The keys are lines
-// of a panel with one column to a position, so that their scores are a GEMM. The values are
+// of 64 words with one column to a position, so that their scores are a GEMM. The values are
 // [position][padded_dim]. An FP8 cache has a byte in place of each bf16, and then a scale for each
 // key and each value.
 class PageLayout {

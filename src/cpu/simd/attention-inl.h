@@ -192,16 +192,18 @@ struct QueryState {
   int keys;
 };
 
+// This and AddValues() each ask for the memory that is `next` to be read.
 template <int kQueries>
 HWY_INLINE void ScoreKeys(const uint32_t* keys, int end, int dim, QueryState* states,
-                          ReadAhead ahead) {
-  constexpr int kVectors = ThisMachine::TileVectors(kQueries, Format::kBf16);
+                          const void* next) {
+  constexpr int kVectors = ThisMachine::TileVectors(kQueries);
+  ReadAhead<kVectors * kLanes / kStripWidth> ahead(next);
   const auto queries = [&](int q) { return states[q].query; };
   HWY_UNROLL(1)
   for (int column = 0; column < end; column += kVectors * kLanes) {
     FloatTile<kQueries, kVectors> tile;
-    tile.template AddLines<Format::kBf16>(queries, keys + column, kPanelWidth, CeilDiv(dim, 2),
-                                          ahead);
+    tile.template AddLines<Format::kBf16>(queries, {keys + column, kPageTokens, kStripWidth},
+                                          CeilDiv(dim, 2), ahead);
     ForEachSum<kQueries, kVectors>([&](int q, int v) HWY_ATTR {
       hn::Store(tile.sums[q][v], kF32, &states[q].weights[column + v * kLanes]);
     });
@@ -211,8 +213,10 @@ HWY_INLINE void ScoreKeys(const uint32_t* keys, int end, int dim, QueryState* st
 // A query never touches a value that it does not see, which may be NaN.
 template <int kQueries>
 HWY_INLINE void AddValues(const uint32_t* pairs, int first, int begin, int padded_dim,
-                          QueryState* states, ReadAhead ahead) {
-  constexpr int kVectors = ThisMachine::TileVectors(kQueries, Format::kBf16);
+                          QueryState* states, const void* next) {
+  constexpr int kVectors = ThisMachine::TileVectors(kQueries);
+  constexpr size_t kBytes = Product(kVectors, kLanes, sizeof(Bf16));  // For each key.
+  ReadAhead<CeilDiv(kBytes, kCacheLineBytes)> ahead(next, 0, kCacheLineBytes, kBytes);
   const auto weights = [&](int q) { return states[q].weights; };
   const size_t seen_by_all = std::max(begin, states[0].End(first));
   const size_t seen_by_any = states[kQueries - 1].End(first);
@@ -229,7 +233,7 @@ HWY_INLINE void AddValues(const uint32_t* pairs, int first, int begin, int padde
     };
     HWY_UNROLL(1)
     for (size_t key = begin; key < seen_by_all; ++key) {
-      ahead.Fetch(Product(kVectors, kLanes, sizeof(Bf16)));
+      ahead.Fetch();
       load(key);
       tile.Add(weights, key, columns);
     }
@@ -268,14 +272,13 @@ HWY_NOINLINE HWY_FLATTEN void WalkPages(const AttentionRow& row, int kv_head, in
     const auto* head =
         static_cast<const uint32_t*>(row.shape.fp8_cache ? static_cast<void*>(widened) : stored);
     const uint32_t* values = head + row.cache.key_elements() / 2;
-    ScoreKeys<kQueries>(head, states[kQueries - 1].End(first), row.shape.head_dim, states,
-                        ReadAhead(values));
+    ScoreKeys<kQueries>(head, states[kQueries - 1].End(first), row.shape.head_dim, states, values);
     HWY_UNROLL(1)
     for (int q = 0; q < kQueries; ++q) {
       states[q].Weigh(begin, states[q].End(first), row.shape.attention_scale, padded_dim);
     }
     AddValues<kQueries>(values, first, begin, padded_dim, states,
-                        ReadAhead(head_at(std::min(first + kPageTokens, keys - 1))));
+                        head_at(std::min(first + kPageTokens, keys - 1)));
   }
 }
 

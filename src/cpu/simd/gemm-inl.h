@@ -1,7 +1,7 @@
 // A block of rows times one panel, for every scheme. Each output equals reference::Dot().
 //
 // Tiles decode the weights in registers as they stream by. Where that is costly and there are many
-// rows, each strip of a group's columns is decoded once instead, into the first-level cache.
+// rows, a tile's columns of a group are decoded once instead, into the first-level cache.
 #if defined(WAYBILL_CPU_SIMD_GEMM_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef WAYBILL_CPU_SIMD_GEMM_INL_H_
 #undef WAYBILL_CPU_SIMD_GEMM_INL_H_
@@ -14,19 +14,25 @@
 HWY_BEFORE_NAMESPACE();
 namespace waybill::cpu::HWY_NAMESPACE {
 
-// The least distance by which requests for weights run ahead of their use.
-constexpr size_t kLeadBytes = 4096;
+// The least distance by which requests for weights run ahead of their use, in each stream.
+constexpr size_t kLeadBytes = 1024;
 
 using PanelSums = float[kPanelWidth];
 
 // A block's rows, and their sums for one panel.
 struct PanelTask {
-  template <class Group>
+  HWY_INLINE Columns From(int column) const {
+    return {words + column / kStripWidth * stream_words, kStripWidth, stream_words};
+  }
+
+  template <Format kFormat, class Group>
   HWY_INLINE void NextGroup() {
+    words += GroupWords(kFormat);
     for (int r = 0; r < count; ++r) rows[r] += sizeof(Group);
   }
 
-  const uint32_t* words;  // Of the first group.
+  const uint32_t* words;  // Of the current group.
+  size_t stream_words;
   int groups;
   int columns;  // Those after them are padding.
   int count;
@@ -34,24 +40,17 @@ struct PanelTask {
   HWY_ALIGN PanelSums sums[kBlockRows];
 };
 
-// Some columns of one group.
-struct Strip {
-  const uint32_t* words;
-  const float* scales;  // Null for a format that has none.
-  int column;
-};
-
+// The line that follows a group's codes.
 template <Format kFormat>
-HWY_INLINE Strip StripOf(const PanelTask& task, int group, int column) {
-  const uint32_t* words = task.words + group * (GroupBytes(kFormat) / sizeof(uint32_t)) + column;
-  const uint32_t* scales = words + Product(LinesPerGroup(kFormat), kPanelWidth);
-  return {words, HasScales(kFormat) ? reinterpret_cast<const float*>(scales) : nullptr, column};
+HWY_INLINE Columns ScalesOf(Columns weights) {
+  weights.words += LinesPerGroup(kFormat) * weights.line_stride;
+  return weights;
 }
 
 // Adds a tile's products, which are floats or integers, to the sums of the groups before.
 template <bool kScaled, class Group, class Dots, int kRows, int kVectors>
-HWY_INLINE void AddScaled(const Dots (&dots)[kRows][kVectors], Groups<Group> rows,
-                          const float* scales, float* sums) {
+HWY_INLINE void AddScaled(const Dots (&dots)[kRows][kVectors], Groups<Group> rows, Columns scales,
+                          float* sums) {
   ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
     Floats dot;
     if constexpr (std::is_same_v<Dots, Ints>) {
@@ -59,80 +58,98 @@ HWY_INLINE void AddScaled(const Dots (&dots)[kRows][kVectors], Groups<Group> row
     } else {
       dot = dots[r][v];
     }
-    const Floats scale =
-        kScaled ? hn::Mul(hn::LoadU(kF32, scales + Product(v, kLanes)), Splat(rows[r].scales.group))
-                : Splat(1);
+    Floats scale = Splat(1);
+    if constexpr (kScaled) {
+      scale = hn::Mul(FromBits(scales.Load(0, v)), Splat(rows[r].scales.group));
+    }
     float* sum = sums + Product(r, kPanelWidth) + Product(v, kLanes);
     hn::Store(hn::MulAdd(dot, scale, hn::Load(kF32, sum)), kF32, sum);
   });
 }
 
+// How one of the tiles that share a group reads ahead. Each asks for a part of what is to come.
+struct Pacing {
+  size_t lead;
+  size_t pace;
+};
+
 // One tile's rows, from `first` on, times one group of packed weights.
 template <class Machine, Format kFormat, class Group, int kRows = Machine::kDecodingRows>
-HWY_NOINLINE HWY_FLATTEN ReadAhead AddPacked(PanelTask& task, int group, int first,
-                                             ReadAhead ahead) {
+HWY_NOINLINE HWY_FLATTEN void AddPacked(PanelTask& task, int first, Pacing pacing) {
   if constexpr (kRows > 1) {
     if (task.count - first < kRows) {
-      return AddPacked<Machine, kFormat, Group, kRows - 1>(task, group, first, ahead);
+      return AddPacked<Machine, kFormat, Group, kRows - 1>(task, first, pacing);
     }
   }
-  constexpr int kVectors = Machine::TileVectors(kRows, kFormat);
+  constexpr bool kIntegers = std::is_same_v<Group, IntGroup>;
+  // Other formats need registers to decode, or are a router's, which seldom fills a panel.
+  constexpr int kVectors = Machine::TileVectors(kRows, kIntegers || kFormat == Format::kBf16);
   const Groups<Group> rows = {task.rows + first};
   HWY_UNROLL(1)
   for (int column = 0; column < task.columns; column += kVectors * kLanes) {
-    const Strip strip = StripOf<kFormat>(task, group, column);
+    const Columns weights = task.From(column);
+    ReadAhead<kVectors * kLanes / kStripWidth> ahead(
+        weights.words, pacing.lead, weights.strip_stride * sizeof(uint32_t), pacing.pace);
     float* sums = &task.sums[first][column];
-    if constexpr (std::is_same_v<Group, IntGroup>) {
-      const IntTile<Machine, kFormat, kRows, kVectors> tile(rows, strip.words, ahead);
-      AddScaled<true>(tile.sums, rows, strip.scales, sums);
+    if constexpr (HasScales(kFormat)) ahead.Fetch();
+    if constexpr (kIntegers) {
+      const IntTile<Machine, kFormat, kRows, kVectors> tile(rows, weights, ahead);
+      AddScaled<HasScales(kFormat)>(tile.sums, rows, ScalesOf<kFormat>(weights), sums);
     } else {
       FloatTile<kRows, kVectors> tile;
-      tile.template AddLines<kFormat>([&](int r) { return rows[r].codes; }, strip.words,
-                                      kPanelWidth, LinesPerGroup(kFormat), ahead);
-      AddScaled<HasScales(kFormat)>(tile.sums, rows, strip.scales, sums);
+      tile.template AddLines<kFormat>([&](int r) { return rows[r].codes; }, weights,
+                                      LinesPerGroup(kFormat), ahead);
+      AddScaled<HasScales(kFormat)>(tile.sums, rows, ScalesOf<kFormat>(weights), sums);
     }
   }
-  if (HasScales(kFormat)) ahead.Fetch(kPanelWidth * sizeof(float));
-  return ahead;
 }
 
 template <class Machine, Format kFormat, class Group>
 void MultiplyPacked(PanelTask& task) {
+  constexpr size_t kGroupBytes = GroupWords(kFormat) * sizeof(uint32_t);
   const int tiles = CeilDiv(task.count, Machine::kDecodingRows);
-  // The first of several tiles must find all of its group there.
-  const size_t lead = tiles == 1 ? kLeadBytes : std::max(kLeadBytes, GroupBytes(kFormat));
+  const size_t pace = CeilDiv(kCacheLineBytes, tiles);
+  // The first of several passes over a group must find more of it there.
+  const size_t passes =
+      Product(tiles, std::is_same_v<Group, IntGroup> ? PassesFor<Machine>(kFormat) : 1);
+  const size_t lead = kLeadBytes + kGroupBytes - kGroupBytes / passes;
+  const size_t share = kGroupBytes / tiles;
   for (int group = 0; group < task.groups; ++group) {
-    ReadAhead ahead(task.words, group * GroupBytes(kFormat) + lead, tiles);
-    for (int row = 0; row < task.count; row += Machine::kDecodingRows) {
-      ahead = AddPacked<Machine, kFormat, Group>(task, group, row, ahead);
+    for (int tile = 0; tile < tiles; ++tile) {
+      AddPacked<Machine, kFormat, Group>(task, tile * Machine::kDecodingRows,
+                                         {lead + tile * share, pace});
     }
-    task.NextGroup<Group>();
+    task.NextGroup<kFormat, Group>();
   }
 }
 
-// One tile's rows times a strip whose words are floats, [input][column].
+// One tile's rows times the columns from `column` on, as floats in `decoded`: [input][column].
 template <int kVectors, int kRows = kTileRows>
-HWY_NOINLINE HWY_FLATTEN void AddDecoded(PanelTask& task, const Strip& strip, int first) {
+HWY_NOINLINE HWY_FLATTEN void AddDecoded(PanelTask& task, int first, int column,
+                                         const uint32_t* decoded, const uint32_t* scales) {
   if constexpr (kRows > 1) {
-    if (task.count - first < kRows) return AddDecoded<kVectors, kRows - 1>(task, strip, first);
+    if (task.count - first < kRows) {
+      return AddDecoded<kVectors, kRows - 1>(task, first, column, decoded, scales);
+    }
   }
   const Groups<FloatGroup> rows = {task.rows + first};
   FloatTile<kRows, kVectors> tile;
-  NoReadAhead cached;
-  tile.template AddLines<Format::kF32>([&](int r) { return rows[r].codes; }, strip.words,
-                                       tile.kColumns, kGroupSize, cached);
-  AddScaled<true>(tile.sums, rows, strip.scales, &task.sums[first][strip.column]);
+  ReadAhead<0> cached(decoded);
+  tile.template AddLines<Format::kF32>([&](int r) { return rows[r].codes; },
+                                       {decoded, tile.kColumns, kStripWidth}, kGroupSize, cached);
+  AddScaled<true>(tile.sums, rows, {scales, 0, task.stream_words}, &task.sums[first][column]);
 }
 
 template <Format kFormat, int kColumns>
-HWY_INLINE void DecodeStrip(const uint32_t* words, uint32_t (&out)[kGroupSize][kColumns]) {
-  for (int k = 0; k < kGroupSize; k += CodesPerWord(kFormat), words += kPanelWidth) {
+HWY_INLINE void DecodeGroup(Columns weights, uint32_t (&out)[kGroupSize][kColumns]) {
+  for (int line = 0; line < LinesPerGroup(kFormat); ++line) {
     HWY_UNROLL(4)
     for (int column = 0; column < kColumns; column += kLanes) {
-      const Words line = hn::LoadU(kU32, words + column);
+      const Words words = weights.Load(line, column / kLanes);
       HWY_UNROLL(8)
       for (int i = 0; i < CodesPerWord(kFormat); ++i) {
-        hn::Store(BitsOf(Decode<kFormat>(line, i)), kU32, &out[k + i][column]);
+        hn::Store(BitsOf(Decode<kFormat>(words, i)), kU32,
+                  &out[line * CodesPerWord(kFormat) + i][column]);
       }
     }
   }
@@ -145,22 +162,23 @@ void MultiplyAsFloats(PanelTask& task) {
   constexpr int kFewRows = (kFormat == Format::kE4m3 ? 1 : 2) * Machine::kDecodingRows;
   if (task.count <= kFewRows) return MultiplyPacked<Machine, kFormat, FloatGroup>(task);
 
-  constexpr int kVectors = Machine::TileVectors(kTileRows, kFormat);
+  constexpr int kVectors = Machine::TileVectors(kTileRows);
   constexpr int kColumns = kVectors * kLanes;
-  const int tiles = CeilDiv(task.count, kTileRows) * CeilDiv(task.columns, kColumns);
-  const size_t share = RoundUp(CeilDiv(GroupBytes(kFormat), tiles), kCacheLineBytes);
+  const int lines_each = CeilDiv(LinesPerGroup(kFormat) + 1, CeilDiv(task.count, kTileRows));
   alignas(kCacheLineBytes) uint32_t decoded[kGroupSize][kColumns];
   for (int group = 0; group < task.groups; ++group) {
-    ReadAhead ahead(task.words, (group + 1) * GroupBytes(kFormat));
     for (int column = 0; column < task.columns; column += kColumns) {
-      const Strip packed = StripOf<kFormat>(task, group, column);
-      DecodeStrip<kFormat>(packed.words, decoded);
+      const Columns weights = task.From(column);
+      DecodeGroup<kFormat>(weights, decoded);
+      ReadAhead<kColumns / kStripWidth> ahead(weights.words, GroupWords(kFormat) * sizeof(uint32_t),
+                                              weights.strip_stride * sizeof(uint32_t),
+                                              kCacheLineBytes);
       for (int row = 0; row < task.count; row += kTileRows) {
-        ahead.Fetch(share);
-        AddDecoded<kVectors>(task, {decoded[0], packed.scales, column}, row);
+        for (int line = 0; line < lines_each; ++line) ahead.Fetch();
+        AddDecoded<kVectors>(task, row, column, decoded[0], ScalesOf<kFormat>(weights).words);
       }
     }
-    task.NextGroup<FloatGroup>();
+    task.NextGroup<kFormat, FloatGroup>();
   }
 }
 
@@ -239,6 +257,7 @@ void Multiply(const Gemm& gemm, const RowBlock& block, int panel) {
   const int count = std::min(per_panel, width - first);
   PanelTask task;  // Zeroing it all would be slow.
   task.groups = matrix.groups;
+  task.stream_words = matrix.stream_words;
   task.words = matrix.Words(block.index, panel * kPanelWidth, 0);
   task.columns = matrix.gated() ? kGatedWidth + count : count;
   task.count = block.count;

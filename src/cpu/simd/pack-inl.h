@@ -151,7 +151,7 @@ inline void StoreColumn(const void* codes, Format format, uint32_t* words) {
   };
   const size_t lines = LinesPerGroup(format);
   for (size_t line = 0; line < lines; ++line) {
-    words[line * kPanelWidth] = format == Format::kInt4
+    words[line * kStripWidth] = format == Format::kInt4
                                     ? read_word(2 * line) | read_word(2 * line + 1) << 4
                                     : read_word(line);
   }

@@ -5,38 +5,37 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/arithmetic.h"
-
 namespace waybill::cpu {
 
 constexpr size_t kCacheLineBytes = 64;
 
-// Asks for memory in order, a little at a time, so that it arrives while other memory is being
-// worked on. It may run past the end of an array, so it holds a number and not a pointer.
+// Asks for some streams of memory, a cache line of each at a time, so that they arrive while other
+// memory is being worked on. It may run past an array's end, so it holds numbers and not pointers.
+template <int kStreams>
 class ReadAhead {
  public:
-  // A loop that goes over its memory in several `passes` asks for it that much more slowly.
-  explicit ReadAhead(const void* start, size_t skipped = 0, size_t passes = 1)
-      : next_(reinterpret_cast<uintptr_t>(start) + skipped),
-        pace_(CeilDiv(kCacheLineBytes, passes)) {}
+  // The first stream starts `lead` bytes after `start`, and the others follow `spacing` bytes
+  // apart. All move on by `pace` bytes with each request.
+  ReadAhead(const void* start, size_t lead, size_t spacing, size_t pace)
+      : next_(reinterpret_cast<uintptr_t>(start) + lead), spacing_(spacing), pace_(pace) {}
 
-  HWY_INLINE void Fetch(size_t bytes) {
-    HWY_UNROLL(8)
-    for (size_t i = 0; i < bytes; i += kCacheLineBytes) {
+  // For one run of memory, kStreams lines at a time.
+  explicit ReadAhead(const void* start)
+      : ReadAhead(start, 0, kCacheLineBytes, kStreams * kCacheLineBytes) {}
+
+  HWY_INLINE void Fetch() {
+    HWY_UNROLL(4)
+    for (size_t stream = 0; stream < kStreams; ++stream) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + i));
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + stream * spacing_));
     }
-    next_ += bytes * pace_ / kCacheLineBytes;
+    next_ += pace_;
   }
 
  private:
   uintptr_t next_;
+  size_t spacing_;
   size_t pace_;
-};
-
-// For a loop whose memory is in the cache already.
-struct NoReadAhead {
-  static void Fetch(size_t /*bytes*/) {}
 };
 
 }  // namespace waybill::cpu

@@ -14,12 +14,12 @@ HWY_BEFORE_NAMESPACE();
 namespace waybill::cpu::HWY_NAMESPACE {
 
 inline void Embed(const PackedMatrix& table, TokenId token, float scale, float* out) {
-  const Ints lines = hn::Mul(hn::Iota(kI32, 0), hn::Set(kI32, kPanelWidth));
+  const Ints lines = hn::Mul(hn::Iota(kI32, 0), hn::Set(kI32, kStripWidth));
   for (int group = 0; group < table.groups; ++group) {
     const uint32_t* column = table.Words(0, token, group);
     float values[kGroupSize];
     for (int k = 0; k < kGroupSize; k += 2 * kLanes) {
-      const Words pairs = hn::GatherIndex(kU32, column + Product(k / 2, kPanelWidth), lines);
+      const Words pairs = hn::GatherIndex(kU32, column + Product(k / 2, kStripWidth), lines);
       hn::StoreInterleaved2(hn::Mul(Decode<Format::kBf16>(pairs, 0), Splat(scale)),
                             hn::Mul(Decode<Format::kBf16>(pairs, 1), Splat(scale)), kF32,
                             values + k);

@@ -25,11 +25,11 @@ struct Machine {
   // Whether one instruction adds four products of bytes to a word, as VNNI's does.
   static constexpr bool kQuadDot = kHasQuadDot;
 
-  // Sixteen registers leave room for two vectors. Fewer rows take more, so that there are enough
-  // sums to hide the latency of adding to one, unless decoding hides it anyway.
-  static constexpr int TileVectors(int rows, Format format) {
+  // Sixteen registers leave room for two vectors. Fewer rows take more, so that they read several
+  // streams at once and have enough sums to hide the latency of adding to one.
+  static constexpr int TileVectors(int rows, bool widest = true) {
     if (kRegisters >= 32) return 4;
-    const unsigned sums = HasScales(format) ? 4 : 8;
+    const unsigned sums = widest ? 8 : 4;
     return std::clamp(static_cast<int>(std::bit_floor(sums / rows)), 2, kPanelWidth / kLanes);
   }
   // The most rows of a tile that decodes its weights, which takes registers too.
@@ -44,6 +44,19 @@ HWY_INLINE void ForEachSum(const Body& body) {
   HWY_UNROLL(24)
   for (int i = 0; i < kRows * kVectors; ++i) body(i / kVectors, i % kVectors);
 }
+
+// Where a tile's columns lie: in strips of kStripWidth, each of which is lines of words.
+struct Columns {
+  HWY_INLINE Words Load(size_t line, int vector) const {
+    const int column = vector * kLanes;
+    return hn::LoadU(kU32, words + column / kStripWidth * strip_stride + line * line_stride +
+                               column % kStripWidth);
+  }
+
+  const uint32_t* words;
+  size_t line_stride;
+  size_t strip_stride;
+};
 
 // A group of each of a tile's rows.
 template <class Group>
@@ -75,23 +88,18 @@ struct FloatTile {
     for (int r = 0; r < kRows; ++r) AddToRow(r, rows(r)[k], columns);
   }
 
-  // The lines are `stride` words apart.
   template <Format kFormat>
-  HWY_INLINE void AddLines(const auto& rows, const uint32_t* words, size_t stride, size_t lines,
-                           auto& ahead) {
+  HWY_INLINE void AddLines(const auto& rows, Columns weights, size_t lines, auto& ahead) {
     HWY_UNROLL(1)
-    for (size_t k = 0; k < lines * CodesPerWord(kFormat); k += CodesPerWord(kFormat)) {
-      ahead.Fetch(kColumns * sizeof(uint32_t));
+    for (size_t line = 0; line < lines; ++line) {
+      ahead.Fetch();
       HWY_UNROLL(8)
       for (int i = 0; i < CodesPerWord(kFormat); ++i) {
         Floats columns[kVectors];
         HWY_UNROLL(8)
-        for (int v = 0; v < kVectors; ++v) {
-          columns[v] = Decode<kFormat>(hn::LoadU(kU32, words + Product(v, kLanes)), i);
-        }
-        Add(rows, k + i, columns);
+        for (int v = 0; v < kVectors; ++v) columns[v] = Decode<kFormat>(weights.Load(line, v), i);
+        Add(rows, line * CodesPerWord(kFormat) + i, columns);
       }
-      words += stride;
     }
   }
 
@@ -145,15 +153,15 @@ constexpr int PassesFor(Format format) {
 template <class Machine, Format kFormat, int kRows, int kVectors>
 class IntTile {
  public:
-  HWY_INLINE IntTile(Groups<IntGroup> rows, const uint32_t* words, ReadAhead& ahead) {
+  HWY_INLINE IntTile(Groups<IntGroup> rows, Columns weights, auto& ahead) {
     if constexpr (Machine::kQuadDot) {
       ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
         sums[r][v] = hn::Set(kI32, -CodeOffset(kFormat) * rows[r].code_sum);
       });
-      AddInputs(rows, words, /*pass=*/0, 0, kGroupSize, sums, ahead);
+      AddInputs(rows, weights, /*pass=*/0, 0, kGroupSize, sums, ahead);
     } else {
       HWY_UNROLL(4)
-      for (int i = 0; i < 2 * kPasses; ++i) AddHalf(rows, words, i / 2, i % 2, ahead);
+      for (int i = 0; i < 2 * kPasses; ++i) AddHalf(rows, weights, i / 2, i % 2, ahead);
     }
   }
 
@@ -161,49 +169,49 @@ class IntTile {
 
  private:
   static constexpr int kPasses = PassesFor<Machine>(kFormat);
+  static constexpr int kAtOnce = Machine::kQuadDot ? kVectors : 2;  // Of weights, in registers.
 
   // The weights of the first or the second quad among a run of eight inputs.
-  static HWY_INLINE Words LoadQuads(const uint32_t* words, int pass, size_t eight, int quad) {
+  static HWY_INLINE Words LoadQuads(Columns weights, int vector, int pass, size_t eight, int quad) {
     const size_t line = kFormat == Format::kInt4 ? eight : 2 * eight + quad;
-    const Words bytes = hn::LoadU(kU32, words + line * kPanelWidth);
+    const Words bytes = weights.Load(line, vector);
     if constexpr (kFormat == Format::kInt8 && kPasses == 1) return bytes;
     const bool high = (kFormat == Format::kInt4 ? quad : pass) == 1;
     return hn::And(high ? hn::ShiftRight<4>(bytes) : bytes, SplatBits(0x0f0f0f0f));
   }
 
-  static HWY_INLINE void AddInputs(Groups<IntGroup> rows, const uint32_t* words, int pass,
-                                   size_t first, size_t end, auto& to, ReadAhead& ahead) {
+  static HWY_INLINE void AddInputs(Groups<IntGroup> rows, Columns weights, int pass, size_t first,
+                                   size_t end, auto& to, auto& ahead) {
     HWY_UNROLL(1)
     for (size_t eight = first / 8; eight < end / 8; ++eight) {
-      ahead.Fetch(Product(kVectors, kLanes, CodeBits(kFormat) / kPasses));
-      HWY_UNROLL(2)
-      for (int quad = 0; quad < 2; ++quad) {
-        Words columns[kVectors];
+      ahead.Fetch();
+      if (kFormat == Format::kInt8 && kPasses == 1) ahead.Fetch();
+      ForEachSum<kVectors / kAtOnce, 2>([&](int part, int quad) HWY_ATTR {
+        Words columns[kAtOnce];
         HWY_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v) {
-          columns[v] = LoadQuads(words + Product(v, kLanes), pass, eight, quad);
+        for (int v = 0; v < kAtOnce; ++v) {
+          columns[v] = LoadQuads(weights, part * kAtOnce + v, pass, eight, quad);
         }
-        ForEachSum<kRows, kVectors / 2>([&](int r, int i) HWY_ATTR {
+        ForEachSum<kRows, kAtOnce / 2>([&](int r, int i) HWY_ATTR {
           uint32_t inputs = 0;
           std::memcpy(&inputs, rows[r].codes + 8 * eight + Product(4, quad), sizeof(inputs));
-          AddQuads(&columns[2 * i], SplatBits(inputs), &to[r][2 * i]);
+          AddQuads(&columns[2 * i], SplatBits(inputs), &to[r][part * kAtOnce + 2 * i]);
         });
-      }
+      });
     }
   }
 
   // Half a group fits 16-bit sums: each is 32 codes times a nibble less 8, at most 32 * 127 * 8.
-  HWY_INLINE void AddHalf(Groups<IntGroup> rows, const uint32_t* words, int pass, int half,
-                          ReadAhead& ahead) {
+  HWY_INLINE void AddHalf(Groups<IntGroup> rows, Columns weights, int pass, int half, auto& ahead) {
     constexpr size_t kHalf = kGroupSize / 2;
     Shorts shorts[kRows][kVectors];
     ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
       shorts[r][v] = hn::BitCast(kI16, SplatBits(rows[r].nibble_offsets[half]));
     });
-    AddInputs(rows, words, pass, half * kHalf, (half + 1) * kHalf, shorts, ahead);
-    const Shorts weight = hn::Set(kI16, pass == 0 ? 1 : 16);
+    AddInputs(rows, weights, pass, half * kHalf, (half + 1) * kHalf, shorts, ahead);
+    const Shorts factor = hn::Set(kI16, pass == 0 ? 1 : 16);
     ForEachSum<kRows, kVectors>([&](int r, int v) HWY_ATTR {
-      const Ints part = hn::WidenMulPairwiseAdd(kI32, shorts[r][v], weight);
+      const Ints part = hn::WidenMulPairwiseAdd(kI32, shorts[r][v], factor);
       if (pass + half > 0) {
         sums[r][v] = hn::Add(sums[r][v], part);
       } else if (kPasses == 2) {  // An int8 weight is 16 * (high - 8) + (low - 8) + 8.
