@@ -115,14 +115,20 @@ Ceilings::Ceilings(Device& device, bool on_gpu, const EngineOptions& options,
     }
     return;
   }
+  for (const Element activation : used) flops_per_second_[activation] = 0;
+  if (used.contains(Element::kInt8)) flops_per_second_[Element::kInt4] = 0;
+  MeasureCpu(options);
+}
+
+void Ceilings::MeasureCpu(const EngineOptions& options) {
   const cpu::Rates rates =
       cpu::MeasureRates({.threads = options.threads, .simd_target = options.simd_target});
   bytes_per_second_ = rates.read_bytes;
-  for (const Element activation : used) {
-    flops_per_second_[activation] =
-        activation == Element::kInt8 ? rates.int8_operations : rates.float_operations;
+  for (auto& [element, rate] : flops_per_second_) {
+    rate = rates.float_operations;
+    if (element == Element::kInt8) rate = rates.int8_operations;
+    if (element == Element::kInt4) rate = rates.int4_operations;
   }
-  if (used.contains(Element::kInt8)) flops_per_second_[Element::kInt4] = rates.int4_operations;
 }
 
 Cost Ceilings::Of(double bytes, double flops, const Scheme& scheme) const {

@@ -31,6 +31,9 @@ class Ceilings {
   // the model gives activations. `device`, which `options` chose, must outlive this.
   Ceilings(Device& device, bool on_gpu, const EngineOptions& options, const ModelConfig& model);
 
+  // Measures the same rates again. Requires the CPU.
+  void MeasureCpu(const EngineOptions& options);
+
   // Its time is the longer of that to read and that to multiply.
   Cost Of(double bytes, double flops, const Scheme& scheme = {}) const;
   // For `rows` in all through `used` of the shape's matrices. Nothing for an empty shape.

@@ -187,7 +187,7 @@ void CheckFinite(const StepResult& result) {
 }  // namespace
 
 void BenchStep(const BenchOptions& options, const EngineOptions& engine, std::ostream& out) {
-  const Subject subject(engine, ReadLayers(options, engine));
+  Subject subject(engine, ReadLayers(options, engine));
   Device& device = *subject.device;
   const DecoderShape& shape = subject.config.shape;
   const Workload workload(options.step, subject);
@@ -205,6 +205,10 @@ void BenchStep(const BenchOptions& options, const EngineOptions& engine, std::os
   const auto cache = device.Allocate(ArenaTag::kCache, cache_bytes);
   const auto executor = device.MakeExecutor(shape, workload.limits());
   executor->Bind(*cache, [&](Operations& operations) { decoder.Forward(operations); });
+
+  workload.FillCache(*executor);
+  // A shared host's rates drift in the seconds that all this takes.
+  if (!subject.on_gpu) subject.ceilings.MeasureCpu(engine);
 
   std::vector<Figure> setup = subject.Describe();
   setup.emplace_back("drafts", options.step.drafts);
@@ -241,7 +245,6 @@ void BenchStep(const BenchOptions& options, const EngineOptions& engine, std::os
          {"experts_used", used, 1},
          {"if_uniform", subject.ExpertsUsedIfUniform(static_cast<int>(step.tokens.size())), 1}});
   };
-  workload.FillCache(*executor);
   for (const int batch : options.step.batches) run_case("decode", &Workload::Decode, batch);
   for (const int tokens : options.step.prefills) run_case("prefill", &Workload::Prefill, tokens);
 }

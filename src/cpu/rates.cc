@@ -58,10 +58,11 @@ Rates MeasureRates(const Options& options) {
     return 2 * BestRate(pool, 64 * pool.threads(),
                         [&](int /*task*/) { return kernels.probe_arithmetic(weights); });
   };
-  return {.read_bytes = ReadRate(kernels, pool),
-          .float_operations = operations(Format::kF32),
-          .int8_operations = operations(Format::kInt8),
-          .int4_operations = operations(Format::kInt4)};
+  Rates rates = {.float_operations = operations(Format::kF32),
+                 .int8_operations = operations(Format::kInt8),
+                 .int4_operations = operations(Format::kInt4)};
+  rates.read_bytes = ReadRate(kernels, pool);  // Last, as it is the quickest to drift.
+  return rates;
 }
 
 }  // namespace waybill::cpu
