@@ -2,8 +2,8 @@
 
 Each load runs at a usual size and at ten times that, on fresh servers of a model so small that the
 server's own work shows. `seconds` is the CPU time of every thread but the step thread, plus that
-thread's time outside the model. `mib` is the growth of the peak resident memory. Both are the least
-of the repeats. Each result is a line of JSON.
+thread's time outside the model. `mib` is the peak resident memory over an idle server's. Both are
+the least of the repeats. Each result is a line of JSON.
 """
 
 import argparse
@@ -132,11 +132,11 @@ def measure(server: waybill.Server, load: Load, size: int) -> tuple[float, float
             between -= metrics["waybill:device_seconds_total"]
             return sum(threads.values()) - threads[step_thread] + between
 
-        idle = thread_seconds(pid)
+        idle, resident = thread_seconds(pid), memory_mib(pid, "VmHWM")
         control.post(COMPLETIONS, {"prompt": [4] * 600, "max_tokens": 1})
         busy = thread_seconds(pid)
         step_thread = max(idle, key=lambda thread: busy[thread] - idle[thread])
-        start, resident = seconds(), memory_mib(pid, "VmHWM")
+        start = seconds()
         load(control, size)
         return seconds() - start, memory_mib(pid, "VmHWM") - resident
 
