@@ -1,1 +1,1 @@
-waybill_test(engine waybill_engine spdlog::spdlog)
+waybill_test(engine waybill_engine waybill_thread_transport spdlog::spdlog)

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "engine/ranks/ranks.h"
-#include "parallel/thread_transport.h"
 #include "support/groups.h"
+#include "thread_transport.h"
 
 namespace waybill {
 

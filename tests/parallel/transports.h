@@ -7,8 +7,8 @@
 #include <thread>
 #include <vector>
 
-#include "parallel/thread_transport.h"
 #include "parallel/ucx_transport.h"
+#include "thread_transport.h"
 
 namespace waybill {
 

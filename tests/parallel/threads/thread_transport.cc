@@ -1,4 +1,4 @@
-#include "parallel/thread_transport.h"
+#include "thread_transport.h"
 
 #include <fmt/format.h>
 
