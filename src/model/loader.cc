@@ -130,21 +130,23 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
   for (size_t turn = held.size() - 1; turn > 0; --turn) {
     largest_after[turn - 1] = std::max(largest_after[turn], sources[held[turn]].bytes());
   }
-  std::array<SourceBuffer, 2> buffers;
-  const auto start_reading = [&](size_t turn) {
-    return std::async(std::launch::async,
-                      [&, turn] { return sources[held[turn]].Read(buffers[turn % 2]); });
-  };
+  // One reader is slower than a good disk.
+  constexpr size_t kAhead = 6;
+  std::array<SourceBuffer, kAhead> buffers;
+  std::array<std::future<Values>, kAhead> reads;
   Progress progress(total);
-  std::future<Values> next = start_reading(0);
-  for (size_t turn = 0; turn < held.size(); ++turn) {
-    const Values values = next.get();
-    if (turn + 1 < held.size()) next = start_reading(turn + 1);
+  for (size_t turn = 0, started = 0; turn < held.size(); ++turn) {
+    for (; started < std::min(turn + kAhead, held.size()); ++started) {
+      reads[started % kAhead] = std::async(std::launch::async, [&, started] {
+        return sources[held[started]].Read(buffers[started % kAhead]);
+      });
+    }
+    const Values values = reads[turn % kAhead].get();
     const Source& source = sources[held[turn]];
     if (!slots[held[turn]].Put(device, values)) source.RefuseNotFinite();
     progress.Add(source.bytes());
     // The embedding comes first, and its buffer would otherwise add to the peak of memory.
-    if (source.bytes() > 2 * largest_after[turn]) buffers[turn % 2] = {};
+    if (source.bytes() > 2 * largest_after[turn]) buffers[turn % kAhead] = {};
   }
 }
 
