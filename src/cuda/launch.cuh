@@ -17,6 +17,12 @@ __device__ inline void AwaitPrevious() {
   cudaTriggerProgrammaticLaunchCompletion();
 }
 
+// For a block without work. The next kernel takes this one's end to mean that all before it have
+// ended. One block's wait shows that, and the others give their place to blocks that have work.
+__device__ inline void Leave() {
+  if (blockIdx.x == 0 && blockIdx.y == 0) AwaitPrevious();
+}
+
 // A short kernel cannot hide its successor's launch and first loads, unless they begin this early.
 __device__ inline void LetSuccessorStart() { cudaTriggerProgrammaticLaunchCompletion(); }
 

@@ -157,6 +157,10 @@ struct RowBuffer {
   constexpr bool scales_whole_rows() const {
     return scheme.activation != Element::kBf16 && scheme.activation_span == Span::kRow;
   }
+  // Whether a kernel that holds one group of a row can store it: see rows/fragment.cuh.
+  constexpr bool takes_lone_groups() const {
+    return scheme.activation != Element::kInt8 && scheme.rotation == 0 && !scales_whole_rows();
+  }
 };
 
 // ---- The cache: [page][layer][KV head][keys, values][slab][position], bf16 ----

@@ -35,23 +35,21 @@ struct RingControl {
   Task tasks[kMaxStages];  // Valid in the slot that holds a task's first stage.
 
   // The block's own, in shared memory. By all its threads, once.
-  __device__ static RingControl& Make(int consumer_warps, int producers = 1) {
+  __device__ static RingControl& Make(int consumers, int producers = 1) {
     __shared__ alignas(16) std::byte storage[sizeof(RingControl)];
     auto& control = *reinterpret_cast<RingControl*>(storage);
     if (threadIdx.x < kMaxStages) {
       control.full[threadIdx.x].init(producers);
-      control.empty[threadIdx.x].init(consumer_warps);
+      control.empty[threadIdx.x].init(consumers);
       cutlass::arch::fence_view_async_shared();
     }
     __syncthreads();
     return control;
   }
 
-  // By each consumer warp, once all its lanes have read the stage.
-  __device__ void Release(int slot) {
-    __syncwarp();
-    if (Lane() == 0) empty[slot].arrive();
-  }
+  // By every consumer, once it has read the stage: see AwaitReads(). That costs no more than by one
+  // lane of each warp, and racecheck can follow it.
+  __device__ void Release(int slot) { empty[slot].arrive(); }
 
   // By the producer: an empty task ends the consumers.
   __device__ void Close(Ring ring) {
@@ -61,10 +59,14 @@ struct RingControl {
   }
 };
 
-// A block's first task is its own index. Each task then draws one ticket, so the last draw wraps
+// A release can overtake loads from the stage whose values nothing has used yet. Behind another
+// kernel's loads those may wait so long that the next bulk copy lands first.
+__device__ inline void AwaitReads() { cutlass::arch::fence_view_async_shared(); }
+
+// A worker's first task is its own index. Each task then draws one ticket, so the last draw wraps
 // the counter to zero for its next use.
-__device__ inline int NextTask(unsigned* tickets, int tasks) {
-  return tasks <= gridDim.x ? tasks : static_cast<int>(gridDim.x + atomicInc(tickets, tasks - 1));
+__device__ inline int NextTask(unsigned* tickets, int tasks, int workers) {
+  return tasks <= workers ? tasks : workers + static_cast<int>(atomicInc(tickets, tasks - 1));
 }
 
 // What is read only `once` should leave L2 first, or it pushes out what will be read again.
@@ -79,25 +81,48 @@ __device__ inline void BulkCopy(uint32_t to, const void* from, int bytes, uint32
       : "memory");
 }
 
+// To the same place in both blocks of a cluster, and the same barrier in each.
+__device__ inline void BulkCopyToPair(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
 __device__ inline void BulkCopy(void* to, const void* from, int bytes, void* barrier,
                                 bool once = false) {
   BulkCopy(cute::cast_smem_ptr_to_uint(to), from, bytes, cute::cast_smem_ptr_to_uint(barrier),
            once);
 }
 
-// Describes swizzled slabs that lie `slab_bytes` apart. Adding 1 moves the start by 16 bytes.
-__device__ inline uint64_t Descriptor(const void* start, int slab_bytes = 0) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62;
-  constexpr uint64_t kEightRowStride = 1024ull / 16 << 32;
-  return kSwizzle128 | kEightRowStride |
-         (slab_bytes / 16 << 16 | cute::cast_smem_ptr_to_uint(start) / 16);
+// A place in shared memory as wgmma counts it, in units of 16 bytes.
+__device__ inline uint32_t MmaAddress(const void* start) {
+  return cute::cast_smem_ptr_to_uint(start) / 16;
+}
+
+// The same through a shuffle. The compiler then keeps it, where it would else read a special
+// register before each product.
+__device__ inline uint32_t HeldMmaAddress(const void* start) {
+  return __shfl_sync(kAllLanes, MmaAddress(start), 0);
+}
+
+// Describes swizzled slabs that lie `slab_bytes` apart.
+__device__ inline uint64_t Descriptor(uint32_t address, int slab_bytes = 0) {
+  constexpr uint32_t kSwizzle128 = 1u << 30;
+  constexpr uint32_t kEightRowStride = 1024 / 16;
+  uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(address + (slab_bytes / 16 << 16)), "n"(kSwizzle128 | kEightRowStride));
+  return descriptor;
 }
 
 // Keeps the compiler from moving a use of these registers across a wgmma's start or its wait.
 template <class T, int kCount>
 __device__ void Pin(T (&registers)[kCount]) {
 #pragma unroll
-  for (T& each : registers) cute::warpgroup_fence_operand(each);
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
 // Starts one wgmma. Element i of `sums` is row lane / 4 + i / 2 % 2 * 8 of the warp's 16, and

@@ -99,6 +99,11 @@ class Executor {
   // limits whose tokens and pages exist. A row's bits depend on nothing but the weights and its
   // sequence's tokens. Throws Error if a rank is lost or out of step.
   virtual StepResult Run(const Step& step) = 0;
+  // Likewise, and calls `meanwhile`: while the device works, if it is not this thread that does.
+  virtual StepResult RunWhile(const Step& step, const std::function<void()>& meanwhile) {
+    meanwhile();
+    return Run(step);
+  }
 
   // Its scratch memory, as for an arena. Graphs survive.
   virtual void Release() = 0;

@@ -192,6 +192,12 @@ TEST_P(WideModelTest, NoTileAndNoSharedPromptChangesABit) {
   EXPECT_NE(apart[0], apart[apart.size() / kForks]);
 }
 
+// Short tiles refill a stage soonest, and share their SM with other kernels.
+TEST_P(WideModelTest, NoRaceChangesABitInManySmallSteps) {
+  const std::vector<uint32_t> whole = Prefill({kRows});
+  for (const int chunk : {7, 30, 64}) EXPECT_TRUE(Prefill({chunk}) == whole) << chunk;
+}
+
 INSTANTIATE_TEST_SUITE_P(cuda, WideModelTest,
                          testing::Values("bf16", "w4afp8", "block_wise_fp8", "wfp8afp8", "w4a8",
                                          "w8a8", "wint8", "wint4"),

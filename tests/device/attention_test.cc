@@ -203,6 +203,13 @@ TEST_P(AttentionTest, HeadsOf80WithPartialInterleavedAndMagnifiedRope) {
   ExpectFormula(backend(), device(), shape, {.qk_norm = true});
 }
 
+// Scores lie hundreds apart, so a later page's term often overflows at an earlier page's level.
+TEST_P(AttentionTest, ScoresMayRiseBeyondWhatAnExponentHolds) {
+  DecoderShape shape = Shape(48, 4, 2, 128, 64);
+  shape.attention_scale *= 100;
+  ExpectFormula(backend(), device(), shape, {.qk_norm = true});
+}
+
 TEST_P(AttentionTest, AnFp8CacheRoundsEachHeadOfEachPosition) {
   for (const int head_dim : {128, 80, 16}) {
     DecoderShape shape = Shape(48, 4, 2, head_dim, 8);

@@ -29,6 +29,7 @@ class Rig {
   TestWeights& weights() { return weights_; }
   const PlainFormulas& plain() const { return plain_; }
   const Matrix& embedding() const { return embedding_; }
+  Executor& executor() { return *executor_; }  // After Bind().
 
   // Makes the token's residual overflow, and all that is computed from it NaN.
   void Poison(TokenId token);

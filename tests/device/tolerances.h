@@ -29,7 +29,7 @@ constexpr Tolerance MlpTolerance(Backend backend, const Scheme& scheme) {
   return {narrow_sums ? 0.02 : kMedianWhenRoundingAlike, WorstRow(scheme.activation)};
 }
 
-// Hopper also rounds the softmax's terms to bf16, relative to a running maximum that the formula
+// Hopper also rounds the softmax's terms to bf16, relative to a level that the formula
 // does not model. That is one more rounding, and it tips the two that follow.
 constexpr Tolerance AttentionTolerance(Backend backend, const Scheme& scheme) {
   if (backend == Backend::kCpu) return MlpTolerance(backend, scheme);

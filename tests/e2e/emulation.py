@@ -85,14 +85,15 @@ def combine(output_of: Callable[[int], Tensor], begin: int, end: int) -> Tensor:
 
 
 def softmax_with_bf16_terms(scores: Tensor) -> Tensor:
-    """The GPU rounds each term under the peak that its segment has reached by the end of its page.
+    """The GPU rounds each term relative to the peak of its segment's first page.
 
-    It rescales the terms to the whole row's peak afterwards, and sums them unrounded.
+    It rescales the terms afterwards, and sums them unrounded. It also raises that level for a term
+    of over 2**32, which is left out here.
     """
     keys = scores.shape[-1]
     padded = pad(scores, (0, -keys % SEGMENT), value=-torch.inf)
     pages = padded.unflatten(-1, (-1, SEGMENT // PAGE, PAGE))
-    peaks = pages.amax(-1, keepdim=True).cummax(-2).values.clamp(min=-1e30)
+    peaks = pages[..., :1, :].amax(-1, keepdim=True).clamp(min=-1e30)
     terms = to_bf16((pages - peaks).exp())
     shares = terms * (peaks - scores.logsumexp(-1)[..., None, None, None]).exp()
     return shares.flatten(-3)[..., :keys]

@@ -68,9 +68,9 @@ def test_combine_sums_by_halves():
     assert combine(outputs.__getitem__, 0, 6) == 1
 
 
-def test_softmax_terms_are_rounded_under_their_segments_peak_so_far():
-    """1/3 rounds to 171/512 and 1/5 to 205/1024. A page's peak is 1, which stays as it is."""
+def test_softmax_terms_are_rounded_relative_to_their_segments_first_page():
+    """1/3 rounds to 171/512 and 5/3 to 213/128. That page's peak is 1, which stays as it is."""
     weights = torch.zeros(260)
-    weights[[0, 1, 64, 128, 256]] = torch.tensor([3.0, 1, 15, 3, 1])
-    shares = softmax_with_bf16_terms(weights.log())[[0, 1, 64, 128, 256]] * weights.sum()
-    assert shares.tolist() == pytest.approx([3, 3 * 171 / 512, 15, 15 * 205 / 1024, 1], rel=1e-5)
+    weights[[0, 1, 64, 256]] = torch.tensor([3.0, 1, 5, 1])
+    shares = softmax_with_bf16_terms(weights.log())[[0, 1, 64, 256]] * weights.sum()
+    assert shares.tolist() == pytest.approx([3, 3 * 171 / 512, 3 * 213 / 128, 1], rel=1e-5)

@@ -54,6 +54,8 @@ struct AttentionArguments {
   bool positions_in_rows;
   int first_key;
   Heads heads;
+  int group = heads.group();
+  uint32_t group_reciprocal = UINT32_MAX / (2 * group) + 1;
   LayerCache cache;
 
   const Bf16* qkv;      // The projection's output.
@@ -67,16 +69,25 @@ struct AttentionArguments {
   // [row][head][padded dim]. Here and in cached keys, RoPE's pairs are adjacent whatever the
   // model's order, which leaves their products as they were.
   Bf16* queries;
-  float scale;
+  float scale;             // From a score to a power of two.
   const std::byte* zeros;  // One slab of a page.
   unsigned* tickets;
   bool reads_once;  // Each page, as in decoding.
 
-  // A partial of a split row: each head's unnormalized output, and its peak and mass.
+  // A partial of a split row: each head's unnormalized output, and its level and mass.
   float* partial_outputs;  // [partial][head][dim]
   float2* partial_totals;  // [partial][head]
   Bf16* outputs;           // [row][head][dim], padded with zeros to whole groups.
   RowBuffer out;
+
+  // A query's position within its range, without a division.
+  constexpr int PositionOf(int query) const {
+    return static_cast<int>(uint64_t{2u * query} * group_reciprocal >> 32);
+  }
+  // Whether Attend() writes the rows that are not split to `out` itself, and not to `outputs`.
+  constexpr bool finishes_whole_rows() const {
+    return heads.dim == kGroupSize && out.takes_lone_groups();
+  }
 };
 
 // To be called in this order.
@@ -85,7 +96,7 @@ void PrepareHeads(const AttentionArguments& arguments, int rows, cudaStream_t st
 // `warpgroups`, 1 or 2, must be those that the tasks were planned for.
 void Attend(const AttentionArguments& arguments, int warpgroups, int multiprocessors,
             cudaStream_t stream);
-// Folds split rows, and turns all rows into the output projection's input.
+// Folds split rows, and turns all that are not yet into the output projection's input.
 void FinishHeads(const AttentionArguments& arguments, int rows, cudaStream_t stream);
 
 }  // namespace waybill::cuda

@@ -21,6 +21,9 @@ struct Pipeline {
   static constexpr int kStages = 3 * kWarpgroups * kMaxHeadDim / kDim;
   static constexpr int kFp8Stages = kStages / 3 * 2;
   static constexpr int kStageBytes = HeadPageBytes(kDim);
+  // Whether a page's softmax runs while the tensor cores add the values of the page before. That
+  // holds up to three stages, which decoding would rather leave to loads.
+  static constexpr bool kOverlaps = kWarpgroups == 2;
   using Control = RingControl<HeadTask, kStages>;
   using Fp8Control = RingControl<HeadTask, kFp8Stages>;
 
@@ -65,7 +68,7 @@ __device__ void LoadPages(const AttentionArguments& a, Control& control, int sta
                           std::byte* (*stage_at)(int)) {
   const int tasks = a.table.counts->attention_tasks * a.heads.kv_count;
   Ring ring = Ring::ForProducer();
-  for (int number = blockIdx.x; number < tasks; number = NextTask(a.tickets, tasks)) {
+  for (int number = blockIdx.x; number < tasks; number = NextTask(a.tickets, tasks, gridDim.x)) {
     AttentionTask task = a.table.attention_tasks[number / a.heads.kv_count];
     const int kv_head = number % a.heads.kv_count;
     if (a.positions_in_rows) {
@@ -106,7 +109,7 @@ __device__ void WidenPages(typename P::Fp8Control& stored, typename P::Control& 
     }
     cutlass::arch::fence_view_async_shared();
     stored.Release(ring.slot);
-    if (Lane() == 0) control.full[ring.slot].arrive();
+    control.full[ring.slot].arrive();
     if (keys == 0) return;
   }
 }

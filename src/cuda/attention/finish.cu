@@ -34,8 +34,8 @@ __device__ PackedPieceOf<kCount> FoldSegments(const AttentionArguments& a, const
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i >= partials) break;
-      const Fold fold = total.Add(totals[i].x, totals[i].y);
+      // Repeats fold in as zero. After a branch, each load would wait for the one before.
+      const Fold fold = total.Add(first + i < partials ? totals[i].x : -INFINITY, totals[i].y);
 #pragma unroll
       for (int n = 0; n < kCount; ++n)
         folded.values[n] = fold(folded.values[n], outputs[i].values[n]);
@@ -52,13 +52,14 @@ __device__ PackedPieceOf<kCount> FoldSegments(const AttentionArguments& a, const
 
 // For rows that are likely to be split: a warp for each group, so that many loads are in flight.
 // The grid is rows by runs of groups.
-__global__ __launch_bounds__(4 * kWarp) void FinishGroupsKernel(
+__global__ __launch_bounds__(4 * kWarp, 1) void FinishGroupsKernel(
     const __grid_constant__ AttentionArguments a) {
   LetSuccessorStart();
   const int row = blockIdx.x;
   const int piece = blockIdx.y * blockDim.x + threadIdx.x;
-  if (row >= a.table.counts->rows) return AwaitPrevious();
+  if (row >= a.table.counts->rows) return Leave();
   const RowInfo info = a.table.rows[row];
+  if (info.first_partial < 0 && a.finishes_whole_rows()) return Leave();
   AwaitPrevious();
   PackedPieceOf<kSmallPiece> outputs = {};
   if (piece * kSmallPiece < a.heads.width()) {
@@ -71,12 +72,13 @@ __global__ __launch_bounds__(4 * kWarp) void FinishGroupsKernel(
 }
 
 // A block for each row.
-__global__ __launch_bounds__(kMaxRowThreads) void FinishRowKernel(
-    const __grid_constant__ AttentionArguments a) {
+__global__ __launch_bounds__(kMaxRowThreads,
+                             1) void FinishRowKernel(const __grid_constant__ AttentionArguments a) {
   LetSuccessorStart();
   const int row = blockIdx.x;
-  if (row >= a.table.counts->rows) return AwaitPrevious();
+  if (row >= a.table.counts->rows) return Leave();
   const RowInfo info = a.table.rows[row];
+  if (info.first_partial < 0 && a.finishes_whole_rows()) return Leave();
   AwaitPrevious();
   Bf16* outputs = a.outputs + Product(row, a.out.groups, kGroupSize);
   if (info.first_partial >= 0) {

@@ -2,31 +2,40 @@
 // compiler cannot treat its two users differently.
 #pragma once
 
+#include "cuda/warp.cuh"
+
 namespace waybill::cuda {
 
 constexpr float kNoKeys = -1e30f;  // Finite, so that a wholly masked segment folds in as zero.
 
-__device__ inline float Exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+// Terms are powers of two relative to a level, which rises only when an exponent would be more than
+// this above it. Floats lose no precision by that, and nearly all rescaling is spared.
+constexpr float kHeadroom = 32;
+
+__device__ inline bool MustRise(float level, float peak) {
+  return __fsub_rn(peak, level) > kHeadroom;
 }
 
 struct Fold {
   float before, added;
 
+  __device__ float Rescale(float total) const { return __fmul_rn(total, before); }
+  __device__ float Add(float rescaled, float segment) const {
+    return __fmaf_rn(segment, added, rescaled);
+  }
   __device__ float operator()(float total, float segment) const {
-    return __fmaf_rn(segment, added, __fmul_rn(total, before));
+    return Add(Rescale(total), segment);
   }
 };
 
 struct SoftmaxTotal {
-  float peak = kNoKeys;
+  float level = kNoKeys;
   float mass = 0;
 
-  __device__ Fold Add(float segment_peak, float segment_mass) {
-    const float highest = fmaxf(peak, segment_peak);
-    const Fold fold = {Exp2(__fsub_rn(peak, highest)), Exp2(__fsub_rn(segment_peak, highest))};
-    peak = highest;
+  __device__ Fold Add(float segment_level, float segment_mass) {
+    const float raised = MustRise(level, segment_level) ? segment_level : level;
+    const Fold fold = {Exp2(__fsub_rn(level, raised)), Exp2(__fsub_rn(segment_level, raised))};
+    level = raised;
     mass = fold(mass, segment_mass);
     return fold;
   }

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/attention/attention.h"
 #include "cuda/attention/fp8_page.cuh"
 #include "cuda/launch.cuh"
@@ -70,8 +72,8 @@ __device__ void StoreInCache(const AttentionArguments& a, const RowInfo& info, i
 
 // A warp takes kHeads heads of one row's q, k or v, and a lane two pairs of each.
 template <int kHeads>
-__global__ __launch_bounds__(kWarps* kWarp) void PrepareKernel(
-    const __grid_constant__ AttentionArguments a) {
+__global__ __launch_bounds__(kWarps* kWarp,
+                             4) void PrepareKernel(const __grid_constant__ AttentionArguments a) {
   LetSuccessorStart();
   const Heads& heads = a.heads;
   const int row = blockIdx.x;
@@ -91,18 +93,25 @@ __global__ __launch_bounds__(kWarps* kWarp) void PrepareKernel(
       a.qkv + Product(row, PaddedWidth(heads.projected_width())) + (before + first) * heads.dim;
   AwaitPrevious();
 
-  float x[kHeads][4];
+  // No load is behind a test, so that all leave together.
+  Bf16 stored[kHeads][4];
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
+    const Bf16* head = source + min(h, end - first - 1) * heads.dim;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const bool present = first + h < end && recipe.sources[i] < heads.dim;
-      x[h][i] = present ? ToFloat(source[h * heads.dim + recipe.sources[i]]) : 0;
-    }
+    for (int i = 0; i < 4; ++i) stored[h][i] = head[min(recipe.sources[i], heads.dim - 1)];
+  }
+  uint2 turned[kHeads];
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) {
+    float x[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = recipe.sources[i] < heads.dim ? ToFloat(stored[h][i]) : 0;
+    turned[h] = recipe.Apply(a, x);
   }
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    const uint2 four = recipe.Apply(a, x[h]);
+    const uint2 four = turned[h];
     if (first + h >= end) break;
     if (!is_query) {
       StoreInCache(a, info, first + h, is_value, four);
@@ -116,8 +125,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void PrepareKernel(
 template <int kHeads>
 void LaunchPrepare(const AttentionArguments& a, int rows, cudaStream_t stream) {
   const int runs = CeilDiv(a.heads.count, kHeads) + 2 * CeilDiv(a.heads.kv_count, kHeads);
-  Launch(PrepareKernel<kHeads>, {dim3(rows, CeilDiv(runs, kWarps)), dim3(kWarps * kWarp)}, stream,
-         a);
+  Launch(PrepareKernel<kHeads>,
+         {dim3(rows, CeilDiv(runs, kWarps)), dim3(std::min(runs, kWarps) * kWarp)}, stream, a);
 }
 
 }  // namespace

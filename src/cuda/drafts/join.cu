@@ -40,8 +40,8 @@ __device__ void Join(const JoinArguments& a, int row, TokenId token) {
   }
 }
 
-__global__ __launch_bounds__(kMaxRowThreads) void JoinSuccessorsKernel(
-    const __grid_constant__ JoinArguments a) {
+__global__ __launch_bounds__(kMaxRowThreads,
+                             1) void JoinSuccessorsKernel(const __grid_constant__ JoinArguments a) {
   const int row = blockIdx.x;
   if (row >= a.target.counts->rows) return AwaitPrevious();
   const RowInfo info = a.drafts.successors[row];
@@ -59,7 +59,7 @@ __device__ int LastAccepted(const JoinArguments& a, const ProposalInfo& proposal
   return draw;
 }
 
-__global__ __launch_bounds__(kMaxRowThreads) void JoinProposalsKernel(
+__global__ __launch_bounds__(kMaxRowThreads, 1) void JoinProposalsKernel(
     const __grid_constant__ ProposalArguments arguments) {
   const JoinArguments& a = arguments.join;
   const DraftTable& drafts = a.drafts;
@@ -89,9 +89,9 @@ __global__ __launch_bounds__(kMaxRowThreads) void JoinProposalsKernel(
   }
   WriteTurns(a.turns, row, {info.position});
   if (arguments.draft > 0) return Join(a, row, drafts.results[index - drafts.capacity].token);
-  Residual joined = a.residual;
-  joined.pending = arguments.joined;
-  StoreResidual(Widen(LoadPending(joined, accepted.row)), joined.values, joined.hidden, row);
+  const int hidden = a.residual.hidden;
+  StoreResidual(Widen(LoadOutputs(arguments.joined, hidden, accepted.row)), a.residual.values,
+                hidden, row);
 }
 
 }  // namespace

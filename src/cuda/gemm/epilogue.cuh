@@ -2,6 +2,8 @@
 // transposed through shared memory.
 #pragma once
 
+#include <numbers>
+
 #include "cuda/gemm/problem.cuh"
 
 namespace waybill::cuda::gemm {
@@ -30,34 +32,50 @@ __device__ inline float BiasOf(const Gemm& gemm, int panel, int row) {
 __device__ inline uint32_t SwiGlu(uint32_t gates, uint32_t ups) {
   const float2 gate = UnpackBf16(gates);
   const float2 up = UnpackBf16(ups);
-  const auto silu = [](float x) { return __fdividef(x, 1 + __expf(-x)); };
+  const auto silu = [](float x) {
+    return x * Reciprocal(1 + Exp2(x * -std::numbers::log2e_v<float>));
+  };
   return PackBf16(silu(gate.x) * up.x, silu(gate.y) * up.y);
 }
 
-// Writes the staged tokens, which start at `first_token` of the tile.
-__device__ inline void WriteStaged(const Problem& p, const PanelTarget& target, int first_token) {
-  const std::byte* staging = StagingOf(p, target.warpgroup);
-  const auto staged = [&](int token, int chunk) {
-    return *reinterpret_cast<const uint4*>(staging + Swizzled(token, chunk * 16));
+template <int kTokens, bool kGated>
+__device__ void WriteChunks(const Problem& p, const PanelTarget& target, int first_token) {
+  constexpr int kChunks = kGated ? 4 : 8;  // Of 16 bytes, that a panel makes in each row.
+  constexpr int kAtOnce = kWarpgroup / kChunks;
+  constexpr int kTurns = CeilDiv(kTokens, kAtOnce);
+  const int chunk = threadIdx.x % kChunks;
+  const int token = threadIdx.x % kWarpgroup / kChunks;
+  const auto staged = [&](int turn, int first_chunk) {
+    const int row = (token + turn * kAtOnce) % kTokens;
+    return *reinterpret_cast<const uint4*>(StagingOf(p, target.warpgroup) +
+                                           Swizzled(row, (first_chunk + chunk) * 16));
   };
-  const bool gated = p.gemm.weights.shape.role == MatrixRole::kGated;
-  const int shift = gated ? 2 : 3;  // A panel is 4 or 8 chunks of 16 bytes in each row.
-  const int thread = threadIdx.x % kWarpgroup;
-  const int chunk = thread & ((1 << shift) - 1);
-  const int tokens = min(kStagedTokens, target.tokens - first_token);
-  const size_t row = target.first_row + first_token + (thread >> shift);
-  uint4* out = reinterpret_cast<uint4*>(p.gemm.output.values) +
-               ((row * p.panels + target.panel) << shift) + chunk;
-#pragma unroll 1
-  for (int token = thread >> shift; token < tokens; token += kWarpgroup >> shift) {
-    uint4 values = staged(token, chunk);
-    if (gated) {
-      const uint4 up = staged(token, chunk + 4);
-      values = {SwiGlu(values.x, up.x), SwiGlu(values.y, up.y), SwiGlu(values.z, up.z),
-                SwiGlu(values.w, up.w)};
+  uint4 values[kTurns];
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    uint4& own = values[turn] = staged(turn, 0);
+    if constexpr (kGated) {
+      const uint4 up = staged(turn, kChunks);
+      own = {SwiGlu(own.x, up.x), SwiGlu(own.y, up.y), SwiGlu(own.z, up.z), SwiGlu(own.w, up.w)};
     }
-    *out = values;
-    out += kWarpgroup * p.panels;
+  }
+  const size_t row = target.first_row + first_token + token;
+  uint4* out = reinterpret_cast<uint4*>(p.gemm.output.values) +
+               (row * p.panels + target.panel) * kChunks + chunk;
+  const int left = min(kTokens, target.tokens - first_token) - token;
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn, out += kWarpgroup * p.panels) {
+    if (turn * kAtOnce < left) *out = values[turn];
+  }
+}
+
+// Writes the kTokens staged tokens, which start at `first_token` of the tile.
+template <int kTokens>
+__device__ void WriteStaged(const Problem& p, const PanelTarget& target, int first_token) {
+  if (p.gemm.weights.shape.role == MatrixRole::kGated) {
+    WriteChunks<kTokens, true>(p, target, first_token);
+  } else {
+    WriteChunks<kTokens, false>(p, target, first_token);
   }
 }
 
@@ -73,27 +91,34 @@ __device__ void WriteRows(const Problem& p, const PanelTarget& target, const std
   const int chunk = threadIdx.x % kWarpgroup / kWarp * 2 + Lane() / 8 % 2;
   const uint32_t staging = cute::cast_smem_ptr_to_uint(StagingOf(p, target.warpgroup)) +
                            Swizzled(Lane() % 8, chunk * 16);
+  constexpr int kStaged = std::min(kTokens, +kStagedTokens);
 #pragma unroll
-  for (int first = 0; first < kTokens; first += kStagedTokens) {
-    SyncWarpgroup(target.warpgroup);
+  for (int first = 0; first < kTokens; first += kStaged) {
+    // All are rounded before the first is stored, so that no load of a scale waits for a store.
+    uint32_t pairs[kStaged / 8][2];
 #pragma unroll
-    for (int token = first; token < kTokens && token < first + kStagedTokens; token += 8) {
+    for (int token = first; token < kTokens && token < first + kStaged; token += 8) {
       float2 scale = V::kScalesRows ? token_scales[token / 2] : float2{1, 1};
       scale = {scale.x * kUnit, scale.y * kUnit};
       const float2 weight =
           p.gemm.output.row_weights != nullptr ? row_weights[token / 2] : float2{1, 1};
-      const auto finish = [&](int half) {
-        const float* pair = sums + token / 2 + 2 * half;
-        return PackBf16(fmaf(pair[0], scale.x, bias[half]) * weight.x,
-                        fmaf(pair[1], scale.y, bias[half]) * weight.y);
-      };
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float* two = sums + token / 2 + 2 * half;
+        pairs[(token - first) / 8][half] = PackBf16(fmaf(two[0], scale.x, bias[half]) * weight.x,
+                                                    fmaf(two[1], scale.y, bias[half]) * weight.y);
+      }
+    }
+    SyncWarpgroup(target.warpgroup);
+#pragma unroll
+    for (int i = 0; i < kStaged / 8 && first + 8 * i < kTokens; ++i) {
       asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(
-                       staging + (token - first) * kSlabBytes),
-                   "r"(finish(0)), "r"(finish(1))
+                       staging + 8 * i * kSlabBytes),
+                   "r"(pairs[i][0]), "r"(pairs[i][1])
                    : "memory");
     }
     SyncWarpgroup(target.warpgroup);
-    WriteStaged(p, target, first);
+    WriteStaged<kStaged>(p, target, first);
   }
 }
 

@@ -31,6 +31,7 @@ struct GemmOutput {
   const float* row_weights = nullptr;  // Multiply each row before it is rounded.
   float* logits = nullptr;             // In place of all the above, in fp32. Not for int4.
   float logit_scale = 1;
+  RowBuffer next;  // In place of `values`, where WritesNext() says so. Optional.
 };
 
 // What the GEMM needs of the kernel just before it. The less, the more of the two overlaps.
@@ -42,8 +43,14 @@ struct Gemm {
   RowGroups groups;
   GemmOutput output;
   Needs needs = Needs::kRows;
+  // Keeps few loads in flight. Every access to L2 waits behind those, by up to 3 µs, and so would
+  // the short kernels that run beside this one.
+  bool yields = false;
   unsigned* tickets = nullptr;  // Zero, left zero, and not used by a kernel that may overlap.
 };
+
+// Whether a gated GEMM's tiles hold whole groups of its output, and write those to `output.next`.
+bool WritesNext(const Gemm& gemm, int multiprocessors);
 
 void Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream);
 

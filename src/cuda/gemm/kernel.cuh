@@ -10,7 +10,7 @@ namespace gemm {
 template <class V>
 __global__ __launch_bounds__(kWarpgroup + kWarp,
                              4) void SmallGemm(const __grid_constant__ Problem p) {
-  Control& control = Control::Make(4);
+  Control& control = Control::Make(kWarpgroup);
   if (WarpIndex() == 4) {
     Produce<V>(p, control);
   } else {
@@ -21,7 +21,8 @@ __global__ __launch_bounds__(kWarpgroup + kWarp,
 // The producer's warpgroup exists to give its registers to the other two.
 template <class V>
 __global__ __launch_bounds__(3 * kWarpgroup, 1) void LargeGemm(const __grid_constant__ Problem p) {
-  Control& control = Control::Make(8);
+  Control& control = Control::Make(2 * kWarpgroup + (IsPaired<V>(p) ? 8 : 0));
+  if (IsPaired<V>(p)) Pair::Meet();
   const int warp = WarpIndex();
   if (warp >= 8) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -40,7 +41,8 @@ void LaunchIfChosen(const Problem& p, cudaStream_t stream) {
   if constexpr (V::kTile == TileKind::kShort) {
     Launch(SmallGemm<V>, {grid, dim3(kWarpgroup + kWarp), shared_bytes}, stream, p);
   } else if constexpr (V::kExists) {
-    Launch(LargeGemm<V>, {grid, dim3(3 * kWarpgroup), shared_bytes}, stream, p);
+    const auto cluster = static_cast<unsigned>(p.tiling.cluster);
+    Launch(LargeGemm<V>, {grid, dim3(3 * kWarpgroup), shared_bytes, cluster}, stream, p);
   }
 }
 
@@ -57,7 +59,9 @@ void LaunchTiles(const Problem& p, cudaStream_t stream) {
 template <Element kWeight, Element kActivation>
 void LaunchGemm(const Gemm& gemm, const Tiling& tiling, cudaStream_t stream) {
   const MatrixShape& shape = gemm.weights.shape;
-  const gemm::Problem p = {gemm, tiling, PackedRows(shape) / kPanelRows, PackedSlabs(shape)};
+  const int panels = PackedRows(shape) / kPanelRows;
+  const gemm::Problem p = {gemm, tiling, panels, PackedSlabs(shape),
+                           panels / tiling.cluster_panels()};
   if constexpr (kActivation != Element::kBf16) {
     if (gemm.input.scales_whole_rows()) {
       return gemm::LaunchTiles<kWeight, kActivation, Span::kRow>(p, stream);

@@ -1,6 +1,8 @@
 // What the GEMM's producer and consumers agree on.
 #pragma once
 
+#include <cutlass/fast_math.h>
+
 #include "cuda/gemm/tiling.h"
 #include "cuda/pipeline.cuh"
 
@@ -16,6 +18,7 @@ struct Variant {
     return {.weight = kWeight, .activation = kActivation, .activation_span = kTokenSpan};
   }
   static constexpr bool kExists = HasTile(kTile, scheme());
+  static constexpr bool kMayPair = MayPair(kTile, scheme());
   static constexpr bool kExpands = ExpandsWeights(scheme());
   static constexpr bool kScalesGroups = kActivation != Element::kBf16 && kTokenSpan == Span::kGroup;
   static constexpr bool kScalesRows = kActivation != Element::kBf16 && kTokenSpan == Span::kRow;
@@ -37,6 +40,7 @@ struct Problem {
   Tiling tiling;
   int panels;  // Of one matrix.
   int slabs;
+  cutlass::FastDivmod heights;  // Clusters' tiles that one share of rows makes.
 };
 
 struct Tile {
@@ -52,6 +56,28 @@ __device__ inline std::byte* StageAt(const Problem& p, int slot) {
 
 __device__ inline std::byte* StagingOf(const Problem& p, int warpgroup) {
   return StageAt(p, p.tiling.stages) + warpgroup * p.tiling.staging_bytes;
+}
+
+template <class V>
+__device__ bool IsPaired(const Problem& p) {
+  return V::kMayPair && p.tiling.cluster == 2;
+}
+
+// By every consumer. The other block of a pair hears from each warp.
+template <class V>
+__device__ void Release(const Problem& p, Control& control, int slot) {
+  control.Release(slot);
+  if (!IsPaired<V>(p)) return;
+  __syncwarp();
+  control.empty[slot].arrive(blockIdx.x % 2 ^ 1, Lane() == 0);
+}
+
+// Likewise for a stage whose scales were read, unless `slot` is -1.
+template <class V>
+__device__ void ReleaseIfAny(const Problem& p, Control& control, int slot) {
+  if (slot < 0) return;
+  AwaitReads();
+  Release<V>(p, control, slot);
 }
 
 __device__ inline void AwaitNextStage(const Problem& p, Control& control, Ring& ring) {

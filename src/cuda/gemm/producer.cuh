@@ -1,6 +1,7 @@
 // The warp that finds a block's tiles and loads their stages.
 #pragma once
 
+#include "cuda/gemm/pair.cuh"
 #include "cuda/gemm/problem.cuh"
 #include "cuda/launch.cuh"
 
@@ -10,10 +11,21 @@ namespace waybill::cuda::gemm {
 // operands however large either is.
 constexpr int kBandShares = 8;
 
+// Without a division: all that runs before a tile's first load is latency.
+__device__ inline int SharesOf(const Problem& p, int rows) {
+  return (rows + p.tiling.tokens - 1) >> (__ffs(p.tiling.tokens) - 1);
+}
+
 // Run by one warp. Returns the number of shares in all.
 __device__ inline int IndexMatrices(const Problem& p, MatrixIndex* index) {
   const RowGroups& groups = p.gemm.groups;
   const int matrices = p.gemm.weights.shape.count;
+  if (matrices == 1 && groups.first_row == nullptr) {
+    const int rows = __ldcg(groups.counts);
+    if (Lane() == 0) index[0] = {rows};
+    __syncwarp();
+    return SharesOf(p, rows);
+  }
 #pragma unroll 4  // So that the loads leave together: no weight can be fetched until they return.
   for (int m = Lane(); m < matrices; m += kWarp) index[m].rows = __ldcg(groups.counts + m);
   int2 total = {groups.first_row != nullptr ? __ldcg(groups.first_row) : 0, 0};
@@ -21,7 +33,7 @@ __device__ inline int IndexMatrices(const Problem& p, MatrixIndex* index) {
   for (int m = Lane(); m < RoundUp(matrices, kWarp); m += kWarp) {
     const int rows = m < matrices ? index[m].rows : 0;
     const int2 own = {groups.stride > 0 ? groups.stride : RoundUp(rows, kRowAlignment),
-                      CeilDiv(rows, p.tiling.tokens)};
+                      SharesOf(p, rows)};
     int2 sum = own;
     for (int step = 1; step < kWarp; step *= 2) {
       const int2 below = {__shfl_up_sync(kAllLanes, sum.x, step),
@@ -44,27 +56,32 @@ struct TileSource {
 
 template <class V>
 __device__ TileSource FindTile(const Problem& p, const MatrixIndex* index, int number) {
-  const int heights = p.panels / V::kPanels;
+  const int heights = p.heights.divisor;
   const int matrices = p.gemm.weights.shape.count;
-  const int any_share = number / heights;
+  const int any_share = p.heights.div(number);
   int m = 0;
-  for (int step = 1 << (31 - __clz(matrices)); step > 0; step /= 2) {
+#pragma unroll 1
+  for (int step = 1 << (31 - __clz(matrices)); step > 0 && matrices > 1; step /= 2) {
     if (m + step < matrices && index[m + step].first_share <= any_share) m += step;
   }
   const MatrixIndex own = index[m];
-  const int shares = CeilDiv(own.rows, p.tiling.tokens);
-  const int band = (any_share - own.first_share) / kBandShares * kBandShares;
-  const int band_shares = min(kBandShares, shares - band);
-  const int in_band = number - (own.first_share + band) * heights;
-  const int panel = in_band / band_shares * V::kPanels;
+  const int shares = SharesOf(p, own.rows);
   constexpr int kStep = V::kTile == TileKind::kMedium ? 64 : 32;  // Between wide products.
-  // Shares are about equal, since even a narrow tile pays for all its weights.
-  const int width = min(p.tiling.tokens, RoundUp(CeilDiv(own.rows, shares), kStep));
-  const int done = (band + in_band % band_shares) * width;
-  const size_t block = Product((m * p.panels + panel) / kBlockPanels, p.slabs);
-  return {{own.first_row + done, min(width, own.rows - done), panel},
-          p.gemm.weights.data + block * BlockBytes(V::kWeight),
-          shares == 1};
+  Tile tile = {own.first_row, own.rows, number - own.first_share * heights};
+  if (shares > 1) {
+    const unsigned band = (any_share - own.first_share) / kBandShares * kBandShares;
+    const unsigned band_shares = min(kBandShares, shares - band);
+    const unsigned in_band = tile.first_panel - band * heights;
+    // Shares are about equal, since even a narrow tile pays for all its weights.
+    const int width = min(p.tiling.tokens, RoundUp(CeilDiv<unsigned>(own.rows, shares), kStep));
+    const int done = (band + in_band % band_shares) * width;
+    tile = {own.first_row + done, min(width, own.rows - done),
+            static_cast<int>(in_band / band_shares)};
+  }
+  tile.first_panel *= p.tiling.cluster_panels();
+  if (IsPaired<V>(p)) tile.first_panel += Pair::rank() * V::kPanels;
+  const size_t block = Product((m * p.panels + tile.first_panel) / kBlockPanels, p.slabs);
+  return {tile, p.gemm.weights.data + block * BlockBytes(V::kWeight), shares == 1};
 }
 
 // Loads one tile's slabs in order. A narrow tile runs as fast as one thread can issue its copies,
@@ -108,7 +125,7 @@ class TileLoader {
   __device__ void FetchTokens(int slot, bool last) {
     if (last) FetchForEpilogue(slot);
     for (int i = 0; i < V::kTokenSlabs; ++i) {
-      Copy(slot, V::kTokens + i * p_.tiling.tokens * kSlabBytes, tokens_, token_bytes_);
+      CopyTokens(slot, V::kTokens + i * p_.tiling.tokens * kSlabBytes);
       tokens_ += Product(p_.gemm.input.capacity, kSlabBytes);
     }
     if constexpr (V::kScalesGroups) {
@@ -124,6 +141,13 @@ class TileLoader {
   __device__ void Copy(int slot, int offset, const void* from, int bytes, bool once = false) const {
     BulkCopy(stages_ + slot * p_.tiling.stage_bytes + offset, from, bytes,
              barriers_ + slot * sizeof(control_.full[0]), once);
+  }
+
+  __device__ void CopyTokens(int slot, int offset) const {
+    if (!IsPaired<V>(p_)) return Copy(slot, offset, tokens_, token_bytes_);
+    const uint32_t own = Pair::rank() * (token_bytes_ / 2);
+    BulkCopyToPair(stages_ + slot * p_.tiling.stage_bytes + offset + own, tokens_ + own,
+                   token_bytes_ / 2, barriers_ + slot * sizeof(control_.full[0]));
   }
 
   __device__ void FetchForEpilogue(int slot) const {
@@ -149,10 +173,16 @@ template <class V>
 __device__ void Produce(const Problem& p, Control& control) {
   if (p.gemm.needs == Needs::kRowsAndCounts) AwaitPrevious();
   auto* index = reinterpret_cast<MatrixIndex*>(StagingOf(p, V::kWarpgroups));
-  const int tiles = IndexMatrices(p, index) * (p.panels / V::kPanels);
+  const int tiles = IndexMatrices(p, index) * p.heights.divisor;
   if (!cute::elect_one_sync()) return;
+  Pair pair;
+  const auto next_tile = [&] {
+    return IsPaired<V>(p) ? pair.NextTile(p.gemm.tickets, tiles)
+                          : NextTask(p.gemm.tickets, tiles, gridDim.x);
+  };
   Ring ring = Ring::ForProducer();
-  for (int number = blockIdx.x; number < tiles; number = NextTask(p.gemm.tickets, tiles)) {
+  const int first = IsPaired<V>(p) ? blockIdx.x / 2 : blockIdx.x;
+  for (int number = first; number < tiles; number = next_tile()) {
     const TileSource source = FindTile<V>(p, index, number);
     TileLoader<V> loader(p, source, control);
     control.empty[ring.slot].wait(ring.phase);
@@ -160,7 +190,7 @@ __device__ void Produce(const Problem& p, Control& control) {
     int left = p.slabs;
     // The first weights load while the previous kernel still runs. All else, the consumers' stores
     // included, comes after the wait for it.
-    if (number == blockIdx.x && p.gemm.needs == Needs::kRows) {
+    if (number == first && p.gemm.needs == Needs::kRows) {
       const int ahead = min(p.slabs, p.tiling.stages);
 #pragma unroll 1
       for (int slot = 0; slot < ahead; ++slot) loader.FetchWeights(slot);
@@ -177,9 +207,8 @@ __device__ void Produce(const Problem& p, Control& control) {
     }
   }
   control.Close(ring);
-  // The next kernel takes this one's end to mean that all before it have ended. One block's wait
-  // shows that, and the others give their place to blocks that have work.
-  if (blockIdx.x == 0) AwaitPrevious();
+  if (IsPaired<V>(p)) Pair::Part(p, control, ring);
+  Leave();
 }
 
 }  // namespace waybill::cuda::gemm

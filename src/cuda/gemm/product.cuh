@@ -67,8 +67,20 @@ __device__ void Expand(const Stored<V>& stored, Fragments<V>& fragments) {
 // Where one product's operands are.
 struct Operands {
   const std::byte* stage;
+  uint32_t mma_stage;  // The same, as an MmaAddress().
   int panel;
   int first_token = 0;
+};
+
+// A consumer's hold on the ring.
+struct Cursor {
+  Ring ring;
+  uint32_t first_stage;  // An MmaAddress().
+
+  __device__ Operands At(const Problem& p, int slot, int panel) const {
+    return {StageAt(p, slot),
+            first_stage + slot * (static_cast<unsigned>(p.tiling.stage_bytes) / 16), panel};
+  }
 };
 
 // Starts step `k` of a product. Each takes 32 bytes of every token.
@@ -82,13 +94,15 @@ __device__ void StartStep(const Problem& p, const Operands& at, const Fragments<
   using Sum = std::conditional_t<kInt8, int32_t, float>;
   using Shape = cute::Shape<cute::_64, cute::Int<2 * kCount>, cute::Int<kBf16 ? 16 : 32>>;
   const int first_row = at.first_token + k / 4 * p.tiling.tokens;
-  const uint64_t tokens = Descriptor(at.stage + V::kTokens + first_row * kSlabBytes) + k % 4 * 2;
+  const uint64_t tokens =
+      Descriptor(at.mma_stage + V::kTokens / 16 + first_row * (kSlabBytes / 16) + k % 4 * 2);
   if constexpr (V::kExpands) {
     const uint32_t* a = fragments.words + 4 * k;
     StartMma<decltype(gmma::rs_op_selector<T, T, Sum, Shape>())>(dots, accumulate, a[0], a[1], a[2],
                                                                  a[3], tokens);
   } else {
-    const uint64_t weights = Descriptor(at.stage + at.panel * PanelCodeBytes(V::kWeight)) + 2 * k;
+    const uint64_t weights =
+        Descriptor(at.mma_stage + at.panel * (PanelCodeBytes(V::kWeight) / 16) + 2 * k);
     StartMma<decltype(gmma::ss_op_selector<T, T, Sum, Shape>())>(dots, accumulate, weights, tokens);
   }
 }

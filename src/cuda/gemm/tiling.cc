@@ -69,13 +69,12 @@ Tiling ShortTiling(const Gemm& gemm, int multiprocessors) {
   const int tiles = CountTiles(gemm, kShort, tokens);
   const int blocks_each = std::min(CeilDiv(tiles, multiprocessors), 3);
   // Shared and routed experts must fit side by side.
-  const int budget = grouped ? 44 : (blocks_each < 3 ? 112 : 73);
-  return Fill(gemm, kShort, tokens, std::min(tiles, blocks_each * multiprocessors), budget * kKiB);
+  const int budget = grouped ? 56 : (blocks_each < 3 ? 112 : 73);
+  return Fill(gemm, kShort, tokens, std::min(tiles, blocks_each * multiprocessors),
+              (gemm.yields ? 42 : budget) * kKiB);
 }
 
-}  // namespace
-
-Tiling ChooseTiling(const Gemm& gemm, int multiprocessors) {
+Tiling ChooseTiles(const Gemm& gemm, int multiprocessors) {
   const MatrixShape& shape = gemm.weights.shape;
   const int tall_tiles = CountTiles(gemm, TileKind::kTall, TileTokens(gemm, TileKind::kTall));
   if (shape.count > 1 ? MeanRows(gemm) > 6 : tall_tiles * 100 >= multiprocessors * 60) {
@@ -92,6 +91,26 @@ Tiling ChooseTiling(const Gemm& gemm, int multiprocessors) {
     return Fill(gemm, TileKind::kMedium, tokens, blocks, kWholeMultiprocessor);
   }
   return short_tiling;
+}
+
+}  // namespace
+
+Tiling ChooseTiling(const Gemm& gemm, int multiprocessors) {
+  Tiling tiling = ChooseTiles(gemm, multiprocessors);
+  const MatrixShape& shape = gemm.weights.shape;
+  // See Pair for why a tile must be longer than the ring.
+  if (MayPair(tiling.tile, shape.scheme) && tiling.blocks % 2 == 0 &&
+      PackedSlabs(shape) > tiling.stages) {
+    tiling.cluster = 2;
+  }
+  const RowBuffer& next = gemm.output.next;
+  tiling.writes_next = tiling.tile == TileKind::kTurned && next.values != nullptr &&
+                       next.takes_lone_groups() && next.scheme.activation == Element::kE4m3;
+  return tiling;
+}
+
+bool WritesNext(const Gemm& gemm, int multiprocessors) {
+  return ChooseTiling(gemm, multiprocessors).writes_next;
 }
 
 void Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream) {

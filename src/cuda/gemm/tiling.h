@@ -33,6 +33,12 @@ constexpr bool HasTile(TileKind tile, const Scheme& scheme) {
   return tile == TileKind::kMedium && scheme.activation_span == Span::kRow;
 }
 
+// Four fifths of what such a tile loads are tokens. So two blocks may take neighbouring panels for
+// the same tokens, and each load half of them for both. For other tiles that gains nothing.
+constexpr bool MayPair(TileKind tile, const Scheme& scheme) {
+  return tile == TileKind::kMedium && ExpandsWeights(scheme);
+}
+
 constexpr int MinTileTokens(TileKind tile) {
   return tile == TileKind::kShort ? 8 : (tile == TileKind::kTall ? 16 : 64);
 }
@@ -70,12 +76,16 @@ struct MatrixIndex {
 // Shared memory holds the stages, each warpgroup's staging area, and a MatrixIndex for each matrix.
 struct Tiling {
   TileKind tile;
-  int tokens;  // The most in a tile: 8, 16 or a multiple of 32.
+  int tokens;  // The most in a tile: a power of two.
   int blocks;
   int stages;
   int stage_bytes;
   int staging_bytes;
   int shared_bytes;
+  int cluster = 1;  // Blocks.
+  bool writes_next = false;
+
+  constexpr int cluster_panels() const { return cluster * TilePanels(tile); }
 };
 
 Tiling ChooseTiling(const Gemm& gemm, int multiprocessors);

@@ -47,12 +47,12 @@ struct ExpertRows {
 struct RouteArguments {
   StepTable table;
   Residual residual;  // Without pending experts.
-  float* settled;     // As in NormalizeArguments.
   const float* norm;
   Router router;
   int top_k;
-  float* partial_logits;  // [row][group of inputs][expert], in whole tiles of experts.
-  ExpertId* routes;       // Of the first row, in this layer.
+  float* partial_logits;   // [row][group of inputs][expert], in whole tiles of experts.
+  float* partial_squares;  // [row][group of inputs]. Only for ChooseAndPack().
+  ExpertId* routes;        // Of the first row, in this layer.
   int route_stride;
   RowBuffer shared_input;  // For the shared experts. Optional.
   ExpertRows expert_rows;  // Has no counts if the records are to travel.
@@ -66,9 +66,14 @@ struct RouteArguments {
   }
 };
 
-// To be called in this order, the last only if the stride is 0.
-void ScoreExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
+// ScoreExperts() comes first, and then one of the next two. ChooseExperts() writes the experts'
+// rows if they have a stride, and else records that are to travel.
+void ScoreExperts(const RouteArguments& arguments, int rows, int multiprocessors,
+                  cudaStream_t stream);
 void ChooseExperts(const RouteArguments& arguments, int rows, cudaStream_t stream);
+void ChooseAndPack(const RouteArguments& arguments, int rows, cudaStream_t stream);
+
+// Packs records that have arrived and been counted.
 void PlaceRows(const Records& records, int count, const ExpertRows& rows, cudaStream_t stream);
 
 // ExpertRows::places, apart for the two groups of experts. The text experts' rows come first.

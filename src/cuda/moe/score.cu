@@ -8,29 +8,29 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/moe/routing.h"
-#include "cuda/warp.cuh"
+#include "cuda/rows/residual.cuh"
 
 namespace waybill::cuda {
 namespace {
 
 constexpr int kWarps = kRouterTile / 16;
 constexpr int kLoads = kGroupSize / 16;  // Of four inputs, that a thread makes for a row or expert.
-constexpr int kTileRows = 32;
+constexpr int kTileRows = 8;
+constexpr int kOwnRows = kTileRows / kWarps;  // That a warp loads.
+constexpr int kBlocksEach = 3;                // That share an SM.
 
-// Four inputs of a row, with what is pending added, times the norm's weights.
-__device__ float4 LoadInputs(const Residual& residual, int row, int column, float4 norm) {
-  const size_t start = Product(row, PaddedWidth(residual.hidden));
-  const float4 x =
-      *reinterpret_cast<const float4*>(residual.values + start + ResidualIndex(column));
-  const uint2 pending = residual.pending == nullptr
-                            ? uint2{}
-                            : *reinterpret_cast<const uint2*>(residual.pending + start + column);
-  const float2 low = UnpackBf16(pending.x);
-  const float2 high = UnpackBf16(pending.y);
-  const float scale = residual.scale;
-  return {fmaf(scale, low.x, x.x) * norm.x, fmaf(scale, low.y, x.y) * norm.y,
-          fmaf(scale, high.x, x.z) * norm.z, fmaf(scale, high.y, x.w) * norm.w};
-}
+// Four inputs of a row, as they are stored.
+struct Stored {
+  float4 x;
+  uint2 pending;
+
+  __device__ float4 Sum(float scale) const {
+    const float2 low = UnpackBf16(pending.x);
+    const float2 high = UnpackBf16(pending.y);
+    return {fmaf(scale, low.x, x.x), fmaf(scale, low.y, x.y), fmaf(scale, high.x, x.z),
+            fmaf(scale, high.y, x.w)};
+  }
+};
 
 // What the tensor cores drop of x.
 __device__ float Rest(float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffffe000); }
@@ -60,9 +60,11 @@ struct Sums {
 // The grid is groups of inputs, by tiles of experts, by runs of `rows_each` rows. A warp keeps the
 // weights of 16 experts in its registers.
 __global__ __launch_bounds__(kWarps* kWarp,
-                             3) void ScoreKernel(const __grid_constant__ RouteArguments a,
-                                                 int rows_each) {
+                             kBlocksEach) void ScoreKernel(const __grid_constant__ RouteArguments a,
+                                                           int rows_each) {
   __shared__ float4 inputs[kTileRows][kWarp + 4];  // Padded against bank conflicts.
+  LetSuccessorStart();
+  const Residual& residual = a.residual;
   const int group = blockIdx.x;
   const int warp = WarpIndex();
   const int first_expert = blockIdx.y * kRouterTile + warp * 16;
@@ -76,56 +78,74 @@ __global__ __launch_bounds__(kWarps* kWarp,
   const float4 norm = *reinterpret_cast<const float4*>(a.norm + column);
   AwaitPrevious();
 
-  const size_t row_stride = Product(gridDim.x, a.padded_experts());
-#pragma unroll 1
-  for (int first_row = blockIdx.z * rows_each; first_row < end_row; first_row += kTileRows) {
-    const int rows = min(kTileRows, end_row - first_row);
-    __syncthreads();
-    const auto load = [&]<int kCount>() {
+  // The next tile is on its way while one is multiplied.
+  Stored next[kOwnRows] = {};
+  const auto fetch = [&](int tile_row) {
+    const int row = tile_row + warp * kOwnRows;
+    const int width = PaddedWidth(residual.hidden);
+    const float* x = residual.values + Product(row, width) + ResidualIndex(column);
+    const Bf16* pending = residual.pending + Product(row, width) + column;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int row = i * kWarps + warp;
-        inputs[row][Lane()] = LoadInputs(a.residual, first_row + min(row, rows - 1), column, norm);
-      }
-    };
-    if (rows <= 8) {
-      load.operator()<8 / kWarps>();
-    } else {
-      load.operator()<kTileRows / kWarps>();
+    for (int i = 0; i < kOwnRows; ++i, x += width, pending += width) {
+      if (row + i >= end_row) continue;
+      next[i].x = *reinterpret_cast<const float4*>(x);
+      if (residual.pending != nullptr) next[i].pending = *reinterpret_cast<const uint2*>(pending);
     }
-    __syncthreads();
+  };
+  fetch(blockIdx.z * rows_each);
+  const int row_stride = gridDim.x * a.padded_experts();
 #pragma unroll 1
-    for (int first = 0; first < rows; first += 8) {
-      Sums sums;
+  for (int tile_row = blockIdx.z * rows_each; tile_row < end_row; tile_row += kTileRows) {
+    __syncthreads();
+    float squares[kOwnRows];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const float4 x = inputs[first + Lane() / 4][i * 4 + Lane() % 4];
-        const float4 upper = weights[2 * i];
-        const float4 lower = weights[2 * i + 1];
-        sums.Add({upper.x, lower.x, upper.y, lower.y}, {x.x, x.y});
-        sums.Add({upper.z, lower.z, upper.w, lower.w}, {x.z, x.w});
-      }
-      const int row = first + Lane() % 4 * 2;
-      float* out = a.partial_logits + (first_row + row) * row_stride + group * a.padded_experts() +
-                   first_expert + Lane() / 4;
-      if (row < rows) {
-        out[0] = sums.Total(&float4::x);
-        out[8] = sums.Total(&float4::z);
-      }
-      if (row + 1 < rows) {
-        out[row_stride] = sums.Total(&float4::y);
-        out[row_stride + 8] = sums.Total(&float4::w);
-      }
+    for (int i = 0; i < kOwnRows; ++i) {
+      const float4 x = next[i].Sum(residual.scale);
+      const float four[] = {x.x, x.y, x.z, x.w};
+      squares[i] = SumSquares<4>(four);
+      inputs[warp * kOwnRows + i][Lane()] = {x.x * norm.x, x.y * norm.y, x.z * norm.z,
+                                             x.w * norm.w};
+    }
+    fetch(tile_row + kTileRows);
+    __syncthreads();
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const float4 x = inputs[Lane() / 4][i * 4 + Lane() % 4];
+      const float4 upper = weights[2 * i];
+      const float4 lower = weights[2 * i + 1];
+      sums.Add({upper.x, lower.x, upper.y, lower.y}, {x.x, x.y});
+      sums.Add({upper.z, lower.z, upper.w, lower.w}, {x.z, x.w});
+    }
+    const int row = tile_row + Lane() % 4 * 2;
+    float* out = a.partial_logits + Product(row, row_stride) + group * a.padded_experts() +
+                 first_expert + Lane() / 4;
+    if (row < end_row) {
+      out[0] = sums.Total(&float4::x);
+      out[8] = sums.Total(&float4::z);
+    }
+    if (row + 1 < end_row) {
+      out[row_stride] = sums.Total(&float4::y);
+      out[row_stride + 8] = sums.Total(&float4::w);
+    }
+    if (a.partial_squares == nullptr || blockIdx.y > 0) continue;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      const float sum = WarpSum(squares[i]);
+      const int own = tile_row + warp * kOwnRows + i;
+      if (Lane() == 0 && own < end_row) a.partial_squares[own * gridDim.x + group] = sum;
     }
   }
 }
 
 }  // namespace
 
-void ScoreExperts(const RouteArguments& arguments, int rows, cudaStream_t stream) {
-  const int rows_each = std::clamp(RoundUp(rows / 16 + 1, 8) - 8, 8, 128);
-  const dim3 grid(GroupsOf(arguments.residual.hidden), arguments.padded_experts() / kRouterTile,
-                  CeilDiv(rows, rows_each));
+void ScoreExperts(const RouteArguments& arguments, int rows, int multiprocessors,
+                  cudaStream_t stream) {
+  dim3 grid(GroupsOf(arguments.residual.hidden), arguments.padded_experts() / kRouterTile);
+  const int runs = std::max<int>(kBlocksEach * multiprocessors / (grid.x * grid.y), 1);
+  const int rows_each = RoundUp(CeilDiv(rows, runs), kTileRows);
+  grid.z = CeilDiv(rows, rows_each);
   Launch(ScoreKernel, {grid, dim3(kWarps * kWarp)}, stream, arguments, rows_each);
 }
 

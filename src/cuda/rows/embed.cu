@@ -4,8 +4,8 @@
 namespace waybill::cuda {
 namespace {
 
-__global__ __launch_bounds__(kMaxRowThreads) void EmbedKernel(
-    const __grid_constant__ EmbedArguments a) {
+__global__ __launch_bounds__(kMaxRowThreads,
+                             1) void EmbedKernel(const __grid_constant__ EmbedArguments a) {
   AwaitPrevious();  // The table's upload.
   Clear(a.expert_counts);
   const int row = blockIdx.x;

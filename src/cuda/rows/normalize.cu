@@ -1,5 +1,7 @@
 #include <cuda_pipeline_primitives.h>
 
+#include <algorithm>
+
 #include "cuda/launch.cuh"
 #include "cuda/rows/combine.cuh"
 #include "cuda/rows/residual.cuh"
@@ -70,8 +72,8 @@ __device__ PieceOf<kSize> SumExperts(const Residual& residual, const SumPlan& pl
 }
 
 template <int kSize>
-__global__ __launch_bounds__(kMaxRowThreads) void NormalizeKernel(
-    const __grid_constant__ NormalizeArguments a) {
+__global__ __launch_bounds__(kMaxRowThreads,
+                             1) void NormalizeKernel(const __grid_constant__ NormalizeArguments a) {
   __shared__ CombineShared shared;
   LetSuccessorStart();
   const Residual& residual = a.residual;
@@ -87,9 +89,14 @@ __global__ __launch_bounds__(kMaxRowThreads) void NormalizeKernel(
 
   if (experts.values != nullptr) StartLoadingExperts(residual, shared);
   auto x = LoadResidual<kSize>(residual, row);
-  auto y = Widen(LoadPending<kSize>(residual, row));
-  if (experts.values != nullptr) AddScaled(y, 1, SumExperts<kSize>(residual, shared.plan));
-  AddScaled(x, residual.scale, y);
+  const auto pending = LoadOutputs<kSize>(residual.pending, residual.hidden, row);
+  const auto of_shared = LoadOutputs<kSize>(experts.shared, residual.hidden, row);
+  AddScaled(x, residual.scale, Widen(pending));
+  if (experts.values != nullptr) {
+    auto y = Widen(of_shared);
+    AddScaled(y, 1, SumExperts<kSize>(residual, shared.plan));
+    AddScaled(x, residual.scale, y);
+  }
   if (a.settled != nullptr) StoreResidual(x, a.settled, residual.hidden, row);
   if (a.norm == nullptr) return;
   RmsNorm(x, weights, residual);
@@ -105,9 +112,14 @@ size_t CombineSharedBytes(int hidden, int top_k) {
 void Normalize(const NormalizeArguments& arguments, int rows, cudaStream_t stream) {
   const Residual& residual = arguments.residual;
   const bool small = WantsSmallPieces(rows, residual.hidden, arguments.out.scheme);
+  size_t shared_bytes = CombineSharedBytes(residual.hidden, residual.pending_experts.top_k);
+  // These blocks start early, and would crowd onto the first SMs that the experts leave.
+  if (shared_bytes > 0 && rows > 64 && rows <= 256) {
+    shared_bytes = std::max(shared_bytes, kMaxSharedBytes / (rows > 128 ? 3 : 2) + 1024);
+  }
   Launch(small ? NormalizeKernel<kSmallPiece> : NormalizeKernel<kPieceSize>,
          {dim3(rows), dim3(ThreadsForRow(residual.hidden, small ? kSmallPiece : kPieceSize)),
-          CombineSharedBytes(residual.hidden, residual.pending_experts.top_k)},
+          shared_bytes},
          stream, arguments);
 }
 

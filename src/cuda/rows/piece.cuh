@@ -11,6 +11,8 @@ namespace waybill::cuda {
 
 constexpr int kPieceSize = 16;
 constexpr int kSmallPiece = 4;
+// Kernels give this as their bound with one block to an SM. Without that the compiler aims for 32
+// registers, and gets there by awaiting each load before it starts the next.
 constexpr int kMaxRowThreads = 1024;
 
 constexpr int PiecesOf(int width, int size = kPieceSize) {

@@ -41,11 +41,11 @@ __device__ void StoreResidual(const PieceOf<kSize>& x, float* values, int hidden
   }
 }
 
+// Zeros if there are no `outputs`.
 template <int kSize = kPieceSize>
-__device__ PackedPieceOf<kSize> LoadPending(const Residual& residual, int row) {
-  if (residual.pending == nullptr || !HoldsPiece<kSize>(residual.hidden)) return {};
-  return LoadBf16<kSize>(residual.pending + Product(row, PaddedWidth(residual.hidden)),
-                         threadIdx.x);
+__device__ PackedPieceOf<kSize> LoadOutputs(const Bf16* outputs, int hidden, int row) {
+  if (outputs == nullptr || !HoldsPiece<kSize>(hidden)) return {};
+  return LoadBf16<kSize>(outputs + Product(row, PaddedWidth(hidden)), threadIdx.x);
 }
 
 template <int kSize>
@@ -70,13 +70,15 @@ __device__ float SumSquares(const float* x) {
     return fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0])));
 }
 
+__device__ inline float RmsFactor(float squares, const Residual& residual) {
+  return __frsqrt_rn(squares / static_cast<float>(residual.hidden) + residual.norm_epsilon);
+}
+
 // Normalizes the row in place, and returns the factor that it took before the weights.
 template <int kSize>
 __device__ float RmsNorm(PieceOf<kSize>& x, const PieceOf<kSize>& weights,
                          const Residual& residual) {
-  const float mean =
-      BlockReduce<WarpSum>(SumSquares<kSize>(x.values)) / static_cast<float>(residual.hidden);
-  const float factor = __frsqrt_rn(mean + residual.norm_epsilon);
+  const float factor = RmsFactor(BlockReduce<WarpSum>(SumSquares<kSize>(x.values)), residual);
 #pragma unroll
   for (int i = 0; i < kSize; ++i) x.values[i] = x.values[i] * factor * weights.values[i];
   return factor;

@@ -29,13 +29,15 @@ struct ExpertOutputs {
   int route_stride = 0;
   int top_k = 0;
   int experts = 0;
+  const Bf16* shared = nullptr;  // The shared experts' output, if there are any.
 };
 
 // Shared memory that Normalize() needs to sum a row's experts.
 size_t CombineSharedBytes(int hidden, int top_k);
 
 // A half-layer leaves its output for the next kernel that reads the residual to add, which saves a
-// kernel and a pass over it. All rows are PaddedWidth(hidden) apart.
+// kernel and a pass over it. Routing adds it only in registers, so both kinds may be pending, in
+// this order. All rows are PaddedWidth(hidden) apart.
 struct Residual {
   float* values = nullptr;
   int hidden = 0;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/arithmetic.h"
 #include "cuda/launch.cuh"
 #include "cuda/step/copy.h"
@@ -5,30 +7,37 @@
 namespace waybill::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 1024;
 using Word = unsigned long long;  // Clang's __ldcv() takes no size_t.
 
-// The grid is copies by blocks for each.
-__global__ __launch_bounds__(kThreads) void CopyKernel(const Copy* copies) {
-  __shared__ Copy copy;
-  if (threadIdx.x < sizeof(Copy) / sizeof(Word)) {
-    reinterpret_cast<Word*>(&copy)[threadIdx.x] =
-        __ldcv(reinterpret_cast<const Word*>(copies + blockIdx.x) + threadIdx.x);
+// The grid strides over the chunks of all copies, as if they lay one after another.
+__global__ __launch_bounds__(kThreads) void CopyKernel(const Copy* list, int count) {
+  extern __shared__ Word words[];
+  for (int i = threadIdx.x; i < count * sizeof(Copy) / sizeof(Word); i += kThreads) {
+    words[i] = __ldcv(reinterpret_cast<const Word*>(list) + i);
   }
   __syncthreads();
   AwaitPrevious();
-  const auto* from = static_cast<const uint4*>(copy.from);
-  auto* to = static_cast<uint4*>(copy.to);
-  const size_t chunks = CeilDiv(copy.bytes, sizeof(uint4));
-  for (size_t i = blockIdx.y * kThreads + threadIdx.x; i < chunks; i += gridDim.y * kThreads) {
-    to[i] = __ldcv(from + i);
+  const auto* copy = reinterpret_cast<const Copy*>(words);
+  const Copy* const end = copy + count;
+  for (size_t i = blockIdx.x * kThreads + threadIdx.x;; i += gridDim.x * kThreads) {
+    for (; copy != end && i >= CeilDiv(copy->bytes, sizeof(uint4)); ++copy) {
+      i -= CeilDiv(copy->bytes, sizeof(uint4));
+    }
+    if (copy == end) return;
+    static_cast<uint4*>(copy->to)[i] = __ldcv(static_cast<const uint4*>(copy->from) + i);
   }
 }
 
 }  // namespace
 
-void RunCopies(const Copy* copies, int count, int blocks_each, cudaStream_t stream) {
-  Launch(CopyKernel, {dim3(count, blocks_each), dim3(kThreads)}, stream, copies);
+void RunCopies(const Copy* copies, int count, int blocks, cudaStream_t stream) {
+  constexpr int kMostAtOnce = 4096;  // That shared memory holds.
+  for (int first = 0; first < count; first += kMostAtOnce) {
+    const int some = std::min(count - first, kMostAtOnce);
+    Launch(CopyKernel, {dim3(blocks), dim3(kThreads), some * sizeof(Copy)}, stream, copies + first,
+           some);
+  }
 }
 
 }  // namespace waybill::cuda

@@ -15,6 +15,6 @@ struct Copy {
 };
 
 // `copies` is in pinned memory, as either end of each may be.
-void RunCopies(const Copy* copies, int count, int blocks_each, cudaStream_t stream);
+void RunCopies(const Copy* copies, int count, int blocks, cudaStream_t stream);
 
 }  // namespace waybill::cuda

@@ -85,6 +85,10 @@ class HopperExecutor final : public Executor {
   }
 
   StepResult Run(const Step& step) override {
+    return RunWhile(step, [] {});
+  }
+
+  StepResult RunWhile(const Step& step, const std::function<void()>& meanwhile) override {
     gpu_.Use();
     own_ = {static_cast<int>(step.tokens.size()), static_cast<int>(step.proposals.size()),
             step.drafts};
@@ -104,7 +108,7 @@ class HopperExecutor final : public Executor {
     const int warpgroups = graph == graphs_.end() && HasLongRange(step) ? 2 : 1;
     staging_.Write(step, warpgroups);
     staging_.CopyPages(step, context_.cache, PageBytes(context_.shape), stream_.get());
-    for (const ImageRows& rows : step.images) tower_->Supply(rows, context_.scratch.residuals[0]);
+    for (const ImageRows& rows : step.images) tower_->Supply(rows, context_.scratch.residual);
     SentBytes sent_bytes;
     if (graph == graphs_.end()) {
       sent_bytes = Queue(ExactBucket(step, size, warpgroups, most.drafts));
@@ -112,6 +116,7 @@ class HopperExecutor final : public Executor {
       Check(cudaGraphLaunch(graph->replay.get(), stream_.get()));
       sent_bytes = graph->sent_bytes;
     }
+    meanwhile();
     if (wire_) {
       wire_->Synchronize(stream_.get());
     } else {
@@ -206,6 +211,7 @@ class HopperExecutor final : public Executor {
     Bucket bucket = {.rows = std::max(own_.rows, 1),
                      .draws = draws_,
                      .attention_warpgroups = warpgroups,
+                     .splits_attention = staging_.splits_attention(),
                      .proposals = std::max(own_.proposals, 1),
                      .drafts = drafts,
                      .image_experts = NeedsImageExperts(step)};

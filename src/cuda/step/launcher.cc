@@ -1,5 +1,7 @@
 #include "cuda/step/launcher.h"
 
+#include <numbers>
+
 #include "cuda/sampling/sample.h"
 
 namespace waybill::cuda {
@@ -22,7 +24,7 @@ Launcher::Launcher(const StepContext& context, const Bucket& bucket, Exchange* e
             .of_ranks = bucket.rank_rows,
             .logits = scratch_.logits,
             .results = scratch_.tables.results.draws},
-      residual_{.values = scratch_.residuals[0],
+      residual_{.values = scratch_.residual,
                 .hidden = shape_.hidden,
                 .norm_epsilon = shape_.norm_epsilon} {}
 
@@ -50,22 +52,32 @@ void Launcher::LeavePending(float scale) {
   residual_.scale = scale;
 }
 
-void Launcher::MultiplyDense(const Linear& linear, Bf16* out) {
-  Multiply({.weights = linear.weights,
-            .input = DenseInput(linear.weights),
-            .groups = {.counts = &rows_.table.counts->rows,
-                       .most_each = rows_.count,
-                       .expected_total = rows_.count},
-            .output = {.values = out, .bias = linear.bias.data},
-            .tickets = NextTickets()},
-           context_.multiprocessors, stream_);
+Gemm Launcher::DenseGemm(const Linear& linear, Bf16* out) {
+  return {.weights = linear.weights,
+          .input = DenseInput(linear.weights),
+          .groups = {.counts = &rows_.table.counts->rows,
+                     .most_each = rows_.count,
+                     .expected_total = rows_.count},
+          .output = {.values = out, .bias = linear.bias.data},
+          .yields = stream_ == context_.side_stream,
+          .tickets = NextTickets()};
 }
 
-void Launcher::RunMlp(const Mlp& mlp, Bf16* out) {
-  MultiplyDense(mlp.gate_up, scratch_.dense_output);
-  QuantizeHidden({rows_.table, scratch_.dense_output, DenseInput(mlp.down.weights)}, rows_.count,
-                 stream_);
-  MultiplyDense(mlp.down, out);
+void Launcher::MultiplyDense(const Linear& linear, Bf16* out) {
+  Multiply(DenseGemm(linear, out), context_.multiprocessors, stream_);
+}
+
+void Launcher::RunMlp(const Mlp& mlp, Bf16* out, int multiprocessors) {
+  Gemm up = DenseGemm(mlp.gate_up, scratch_.dense_output);
+  Gemm down = DenseGemm(mlp.down, out);
+  up.output.next = scratch_.dense_hidden.For(mlp.down.weights, rows_.count);
+  Multiply(up, multiprocessors, stream_);
+  if (WritesNext(up, multiprocessors)) {
+    down.input = up.output.next;
+  } else {
+    QuantizeHidden({rows_.table, scratch_.dense_output, down.input}, rows_.count, stream_);
+  }
+  Multiply(down, multiprocessors, stream_);
 }
 
 void Launcher::Embed(const Matrix& table) {
@@ -99,7 +111,7 @@ AttentionArguments Launcher::PrepareAttention(const AttentionBlock& block) {
       .rope_pairs = scratch_.turns.pairs,
       .rope_interleaved = shape_.rope.interleaved,
       .queries = scratch_.queries,
-      .scale = shape_.attention_scale,
+      .scale = shape_.attention_scale * std::numbers::log2e_v<float>,
       .zeros = scratch_.zeros,
       .tickets = NextTickets(),
       .reads_once = rows_.attention_warpgroups == 1,
@@ -114,14 +126,16 @@ AttentionArguments Launcher::PrepareAttention(const AttentionBlock& block) {
 void Launcher::Attend(const AttentionBlock& block) {
   const AttentionArguments arguments = PrepareAttention(block);
   cuda::Attend(arguments, rows_.attention_warpgroups, context_.multiprocessors, stream_);
-  FinishHeads(arguments, rows_.count, stream_);
+  if (bucket_.splits_attention || rows_.drafted || !arguments.finishes_whole_rows()) {
+    FinishHeads(arguments, rows_.count, stream_);
+  }
   MultiplyDense(block.out, scratch_.pending);
   LeavePending(shape_.residual_scale);
 }
 
 void Launcher::FeedForward(const DenseBlock& block) {
   Settle(block.norm.data, DenseInput(block.mlp.gate_up.weights));
-  RunMlp(block.mlp, scratch_.pending);
+  RunMlp(block.mlp, scratch_.pending, context_.multiprocessors);
   LeavePending(shape_.residual_scale);
 }
 

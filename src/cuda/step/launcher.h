@@ -74,8 +74,9 @@ class Launcher final : public Operations {
   // Adds what is pending to the residual, and normalizes it into `out` if there is a norm.
   void Settle(const float* norm, const RowBuffer& out);
   void LeavePending(float scale);
+  Gemm DenseGemm(const Linear& linear, Bf16* out);
   void MultiplyDense(const Linear& linear, Bf16* out);
-  void RunMlp(const Mlp& mlp, Bf16* out);
+  void RunMlp(const Mlp& mlp, Bf16* out, int multiprocessors);
 
   AttentionArguments PrepareAttention(const AttentionBlock& block);
   JoinArguments JoinOf(const JoinBlock& block) const;
@@ -88,8 +89,9 @@ class Launcher final : public Operations {
   void RunGroup(const MoeBlock& block, const ExpertGroup& group, int records, int tokens);
   void RunHeldExperts(const MoeBlock& block, int records, int tokens);
   bool SharesAside(const MoeBlock& block) const;
+  int SideMultiprocessors(const MoeBlock& block) const;
   void Order(cudaStream_t first, cudaStream_t then) const;
-  void StartSharedAside(const MoeBlock& block, float* settled);
+  void RunSharedAside(const MoeBlock& block);
   void RunExchange(const MoeBlock& block);
 
   const StepContext& context_;

@@ -49,38 +49,48 @@ bool Launcher::SharesAside(const MoeBlock& block) const {
   return block.shared && rows_.count <= 512;
 }
 
+// Large tiles take a whole SM. With a few SMs of their own the shared experts' arithmetic hides
+// behind the routed ones' reading. 0 where tiles share SMs, or too little would be hidden.
+int Launcher::SideMultiprocessors(const MoeBlock& block) const {
+  if (!SharesAside(block) || exchange_ != nullptr || rows_.count <= 128) return 0;
+  // An SM does a row's arithmetic with a matrix about as fast as all of them read one.
+  const size_t shared = MatrixBytes(block.shared.gate_up.weights.shape) +
+                        MatrixBytes(block.shared.down.weights.shape);
+  const size_t routed = block.gate_up.shape.count * MatrixBytes(block.gate_up.shape);
+  const auto needed = static_cast<int>(RoundUp(rows_.count, 128) * shared * 7 / 8 / routed);
+  return needed >= 12 && needed <= context_.multiprocessors / 3 ? RoundUp(needed, 2) : 0;
+}
+
 void Launcher::Order(cudaStream_t first, cudaStream_t then) const {
   Check(cudaEventRecord(context_.event, first));
   Check(cudaStreamWaitEvent(then, context_.event));
 }
 
-void Launcher::StartSharedAside(const MoeBlock& block, float* settled) {
-  Order(context_.stream, context_.side_stream);
+void Launcher::RunSharedAside(const MoeBlock& block) {
   stream_ = context_.side_stream;
   Normalize({.table = rows_.table,
              .residual = residual_,
-             .settled = settled,
              .norm = block.norm.data,
              .out = DenseInput(block.shared.gate_up.weights)},
             rows_.count, stream_);
-  RunMlp(block.shared, scratch_.shared_output);
+  const int own = SideMultiprocessors(block);
+  RunMlp(block.shared, scratch_.shared_output, own > 0 ? own : context_.multiprocessors);
   stream_ = context_.stream;
 }
 
 void Launcher::Route(const MoeBlock& block) {
   if (residual_.pending_experts.values != nullptr) Settle(nullptr, {});
-  // Both streams may read the residual, so it is settled into its twin.
-  float* settled = scratch_.residuals[residual_.values == scratch_.residuals[0] ? 1 : 0];
   const bool aside = SharesAside(block);
-  if (aside) StartSharedAside(block, settled);
+  if (aside) Order(context_.stream, context_.side_stream);
+  const bool packs = exchange_ == nullptr && ExpertStride(block) == 0;
   const ExpertOutputs outputs = OutputsOf(block);
   RouteArguments arguments = {.table = rows_.table,
                               .residual = residual_,
-                              .settled = aside ? nullptr : settled,
                               .norm = block.norm.data,
                               .router = block.router,
                               .top_k = shape_.top_k,
                               .partial_logits = scratch_.partial_logits,
+                              .partial_squares = packs ? scratch_.partial_squares : nullptr,
                               .routes = outputs.routes,
                               .route_stride = outputs.route_stride,
                               .shared_input = block.shared && !aside
@@ -90,19 +100,15 @@ void Launcher::Route(const MoeBlock& block) {
                               .records = OwnRecords(),
                               .rank = shape_.exchange.rank};
   if (exchange_ != nullptr) arguments.expert_rows.counts = nullptr;
-  ScoreExperts(arguments, rows_.count, stream_);
-  ChooseExperts(arguments, rows_.count, stream_);
-  if (exchange_ == nullptr && arguments.expert_rows.stride == 0) {
-    PlaceRows(arguments.records, rows_.count, arguments.expert_rows, stream_);
-  }
-  residual_.values = settled;
-  residual_.pending = nullptr;
+  ScoreExperts(arguments, rows_.count, context_.multiprocessors, stream_);
+  (packs ? ChooseAndPack : ChooseExperts)(arguments, rows_.count, stream_);
 }
 
 // `tokens` are those of all ranks, which share their choices about evenly.
 void Launcher::RunGroup(const MoeBlock& block, const ExpertGroup& group, int records, int tokens) {
   if (group.down.shape.count == 0) return;
-  const auto multiply = [&](const Matrix& matrix, const GemmOutput& output, Needs needs) {
+  const auto multiply = [&](const Matrix& matrix, const GemmOutput& output, Needs needs,
+                            int multiprocessors) {
     const ExpertRows rows = ExpertRowsFor(block, matrix, records);
     Multiply({.weights = matrix,
               .input = rows.input,
@@ -114,16 +120,17 @@ void Launcher::RunGroup(const MoeBlock& block, const ExpertGroup& group, int rec
               .output = output,
               .needs = needs,
               .tickets = NextTickets()},
-             context_.multiprocessors, stream_);
+             multiprocessors, stream_);
   };
   const ExpertRows hidden = ExpertRowsFor(block, group.down, records);
   const bool just_counted = hidden.stride > 0 || group.first_row != nullptr;
   multiply(group.gate_up, {.values = group.hidden},
-           just_counted ? Needs::kRowsAndCounts : Needs::kRows);
+           just_counted ? Needs::kRowsAndCounts : Needs::kRows,
+           context_.multiprocessors - SideMultiprocessors(block));
   QuantizeHidden({rows_.table, group.hidden, hidden.input, group.places, shape_.top_k}, records,
                  stream_);
   multiply(group.down, {.values = scratch_.expert_output, .row_weights = hidden.row_weights},
-           Needs::kRows);
+           Needs::kRows, context_.multiprocessors);
 }
 
 // The text experts go first, since their SwiGLU's rows may lie where the others' outputs will.
@@ -161,18 +168,25 @@ void Launcher::RunExchange(const MoeBlock& block) {
 }
 
 void Launcher::RunExperts(const MoeBlock& block) {
-  if (block.shared && !SharesAside(block)) RunMlp(block.shared, scratch_.shared_output);
+  const bool aside = SharesAside(block);
+  if (block.shared && !aside) {
+    RunMlp(block.shared, scratch_.shared_output, context_.multiprocessors);
+  }
+  // A graph keeps the branch that was recorded first in its stream, and the other's end takes 3 µs
+  // to be seen. But an exchange may block the host.
+  if (aside && exchange_ != nullptr) RunSharedAside(block);
   if (exchange_ != nullptr) return RunExchange(block);
   RunHeldExperts(block, rows_.count, rows_.count);
+  if (aside) RunSharedAside(block);
 }
 
 void Launcher::Combine(const MoeBlock& block) {
   if (SharesAside(block)) Order(context_.side_stream, context_.stream);
   residual_.scale = shape_.residual_scale;
-  residual_.pending = block.shared ? scratch_.shared_output : nullptr;
   residual_.pending_experts =
       exchange_ != nullptr ? ExpertOutputs{.values = exchange_->sums(), .top_k = 1, .experts = 1}
                            : OutputsOf(block);
+  if (block.shared) residual_.pending_experts.shared = scratch_.shared_output;
 }
 
 }  // namespace waybill::cuda

@@ -40,7 +40,7 @@ Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, Arena
       .turns = {arena.Take<float>(pairs), pairs, shape.rope.magnitude,
                 arena.Take<float2>(Product(rows, pairs))},
 
-      .residuals = {arena.Take<float>(hidden_values), arena.Take<float>(hidden_values)},
+      .residual = arena.Take<float>(hidden_values),
       .pending = arena.Take<Bf16>(hidden_values),
       .shared_output = arena.Take<Bf16>(hidden_values),
       .dense_input = TakeRowSpace(
@@ -49,6 +49,7 @@ Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, Arena
           Element::kBf16),
       .dense_output = arena.Take<Bf16>(
           Product(rows, PaddedWidth(std::max(heads.projected_width(), shape.dense_width)))),
+      .dense_hidden = TakeRowSpace(arena, rows, shape.dense_width, Element::kE4m3),
       .logits = arena.Take<float>(Product(limits.draws, PaddedWidth(shape.vocabulary))),
       .draft_logits = arena.Take<float>(Product(proposals, PaddedWidth(shape.vocabulary))),
 
@@ -61,6 +62,7 @@ Scratch LayOutScratch(const DecoderShape& shape, const StepLimits& limits, Arena
       .expert_row_capacity = expert_rows,
       .partial_logits = arena.Take<float>(
           Product(rows, GroupsOf(shape.hidden), RoundUp(shape.experts, kRouterTile))),
+      .partial_squares = arena.Take<float>(Product(rows, GroupsOf(shape.hidden))),
       .expert_counts = arena.Take<int>(Product(shape.moe_layers + 1, shape.experts)),
       .unrecorded_routes = arena.Take<ExpertId>(Product(proposals, shape.top_k)),
       .places = arena.Take<int>(Product(records, shape.top_k)),

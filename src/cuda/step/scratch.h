@@ -27,11 +27,12 @@ struct Scratch {
   unsigned* tickets;
   Turns turns;
 
-  std::array<float*, 2> residuals;
+  float* residual;
   Bf16* pending;
   Bf16* shared_output;
   RowSpace dense_input;
-  Bf16* dense_output;  // Of the QKV projection, or of SwiGLU.
+  Bf16* dense_output;     // Of the QKV projection, or of SwiGLU.
+  RowSpace dense_hidden;  // SwiGLU's output where its GEMM quantizes it.
   float* logits;
   float* draft_logits;
 
@@ -43,6 +44,7 @@ struct Scratch {
 
   int expert_row_capacity;
   float* partial_logits;
+  float* partial_squares;
   int* expert_counts;  // [MoE layer, then the draft's][expert]
   ExpertId* unrecorded_routes;
   int* places;

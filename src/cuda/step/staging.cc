@@ -21,8 +21,8 @@ T* Staged(const std::vector<T>& list, T* on_host) {
   return on_host;
 }
 
-// Reads across PCIe are slow to return, so a larger step has more of them in flight.
-int CopyBlocks(const Bucket& bucket) { return std::clamp(bucket.rows / 16, 2, 32); }
+// Each block reads the list of copies across PCIe, where reads of one address take turns.
+int CopyBlocks(const Bucket& bucket) { return std::clamp(bucket.rows / 64, 1, 8); }
 
 DraftTable LayOutDrafts(const DecoderShape& shape, const StepLimits& limits, ArenaLayout& arena) {
   if (shape.draft_layers == 0) return {};
@@ -180,6 +180,7 @@ void Staging::Write(const Step& step, int attention_warpgroups) {
                   .draws = static_cast<int>(step.draws.size()),
                   .attention_tasks = plan.tasks,
                   .step = ++steps_};
+  splits_attention_ = plan.partials > 0;
   uploads_written_ = 0;
   Send(from.counts, to.counts, 1);
   Send(from.rows, to.rows, step.tokens.size());

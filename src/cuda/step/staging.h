@@ -26,6 +26,7 @@ struct Bucket {
   int rows = 0;
   int draws = 0;
   int attention_warpgroups = 1;
+  bool splits_attention = true;  // Of any row.
   int proposals = 0;
   int drafts = 0;
   bool image_experts = false;  // Whether any row may go to one.
@@ -48,6 +49,9 @@ class Staging {
 
   // Once the download has run.
   StepResult Read(const Step& step);
+
+  // In the step that was last written.
+  bool splits_attention() const { return splits_attention_; }
 
   // Which kernels can reach.
   int* out_of_step() const { return out_of_step_; }
@@ -77,6 +81,7 @@ class Staging {
 
   uint32_t steps_ = 0;
   int uploads_written_ = 0;
+  bool splits_attention_ = false;
   StepResult result_;
   std::vector<Range> draft_ranges_;
   std::vector<TokenId> drafts_;
