@@ -18,7 +18,9 @@ class LoadedModel {
   LoadedModel(std::unique_ptr<Device> device, const ModelConfig& config, const MemoryPlan& plan,
               const EngineOptions& options, std::shared_ptr<Group> group, Transport* transport);
 
-  StepResult Run(const Step& step) { return executor_->Run(step); }
+  StepResult Run(const Step& step, const std::function<void()>& meanwhile) {
+    return executor_->RunWhile(step, meanwhile);
+  }
 
   // Both throw ConfigError if memory is short, and may be repeated.
   void Release(const control::Memory& memory);

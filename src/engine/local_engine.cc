@@ -125,7 +125,8 @@ class LocalEngine final : public Engine {
   void RunStep(const Step& step, std::vector<RankLoad> loads);
   void Commit(const Step& step, const StepResult& result, Clock::time_point planned);
   void AdaptDrafts(double seconds, bool shared);
-  void PublishAndDeliver();
+  void SendNews();
+  void Publish();
   void Fail(const std::string& cause);
 
   const EngineInfo info_;
@@ -217,9 +218,10 @@ void LocalEngine::RunThread() {
     for (bool last = false; !last;) {
       const bool stopping = TakeRequests();
       pace_.group().Check();  // The aborts that follow a failure must not hide it.
-      if (!updates_.empty()) PublishAndDeliver();
-      controller_.SendAnswers();
-      const Step& step = controller_.halted() || scheduler_.Idle() ? no_rows : scheduler_.Plan();
+      const bool plans = !controller_.halted() && !scheduler_.Idle();
+      // Other ranks may be long in coming to the step.
+      if (!plans || info_.shape.exchange.ranks > 1) SendNews();
+      const Step& step = plans ? scheduler_.Plan() : no_rows;
       Round round = pace_.Next(LoadOf(step), stopping);
       if (round.runs) {
         RunStep(step, std::move(round.loads));
@@ -257,10 +259,11 @@ bool LocalEngine::TakeRequests() {
 
 void LocalEngine::Obey(std::vector<RankCommand> commands) {
   TakeRequests();  // A command concerns all that were submitted before it.
+  SendNews();      // It may take long.
   for (RankCommand& command : commands) {
     controller_.Apply(std::move(command));
-    PublishAndDeliver();
-    controller_.SendAnswers();
+    Publish();
+    SendNews();
   }
   step_start_ = Clock::now();
 }
@@ -279,7 +282,11 @@ void LocalEngine::RunStep(const Step& step, std::vector<RankLoad> loads) {
   }
   const Clock::time_point planned = Clock::now();
   NoteBusy(planned);
-  const StepResult result = model_->Run(shared ? step_with_loads_ : step);
+  // Waking clients' threads and faulting in new pages take a twentieth of a short step.
+  const StepResult result = model_->Run(shared ? step_with_loads_ : step, [&] {
+    SendNews();
+    if (!step.tokens.empty()) scheduler_.PrepareCommit();
+  });
   NoteBusy(std::nullopt);
   // A device that was cut off from a failed rank can report success, with wrong sums.
   pace_.group().Check();
@@ -289,7 +296,7 @@ void LocalEngine::RunStep(const Step& step, std::vector<RankLoad> loads) {
   } else {
     Commit(step, result, planned);
   }
-  PublishAndDeliver();
+  Publish();
   if (scheduler_.adapts_drafts()) {
     AdaptDrafts(step.tokens.empty() ? 0 : stats_.last_step_seconds, shared);
   }
@@ -322,8 +329,15 @@ void LocalEngine::Commit(const Step& step, const StepResult& result, Clock::time
   CountStep(stats_, step, scheduler_.only_decodes(), seconds, Seconds(on_device));
 }
 
-// In this order, so that whoever has a request's last update finds it gone from the statistics.
-void LocalEngine::PublishAndDeliver() {
+// In this order, so that whoever has a request's last update finds it gone from the statistics, and
+// whoever has an answer has the updates that came before it.
+void LocalEngine::SendNews() {
+  if (!updates_.empty()) Publish();
+  recipients_.Deliver(updates_);
+  controller_.SendAnswers();
+}
+
+void LocalEngine::Publish() {
   const SchedulerStats now = scheduler_.Stats();
   stats_.running = now.running;
   stats_.waiting = now.waiting;
@@ -333,12 +347,9 @@ void LocalEngine::PublishAndDeliver() {
   stats_.generated_tokens = now.generated_tokens;
   stats_.preemptions = now.preemptions;
   stats_.drafts = now.drafts;
-  {
-    const std::lock_guard lock(mutex_);
-    published_stats_ = stats_;
-    queued_requests_ = now.queued_requests;
-  }
-  recipients_.Deliver(updates_);
+  const std::lock_guard lock(mutex_);
+  published_stats_ = stats_;
+  queued_requests_ = now.queued_requests;
 }
 
 // Neither the device nor the scheduler can be trusted after an exception.

@@ -15,12 +15,23 @@ Trace::Trace(size_t moe_layers, size_t top_k) : moe_layers_(moe_layers), top_k_(
   if (row_ids() == 0) throw std::invalid_argument("a trace needs a MoE layer and an expert in it");
 }
 
+void Trace::Reserve(size_t rows) {
+  const size_t begun = blocks_.size() + (tail_.empty() ? 0 : 1);
+  while ((begun + spare_tails_.size()) * kPageTokens < rows) {
+    spare_tails_.emplace_back(kPageTokens * row_ids()).clear();
+  }
+}
+
 void Trace::Append(std::span<const ExpertId> rows) {
   const size_t block_ids = kPageTokens * row_ids();
   if (block_ids == 0) return;
   while (!rows.empty()) {
     const auto part = rows.first(std::min(rows.size(), block_ids - tail_.size()));
     rows = rows.subspan(part.size());
+    if (tail_.empty() && !spare_tails_.empty()) {
+      tail_ = std::move(spare_tails_.back());
+      spare_tails_.pop_back();
+    }
     tail_.reserve(block_ids);
     tail_.insert(tail_.end(), part.begin(), part.end());
     if (tail_.size() < block_ids) return;

@@ -21,6 +21,8 @@ class Trace {
   // Throws std::invalid_argument if either count is zero.
   Trace(size_t moe_layers, size_t top_k);
 
+  // Allocates and touches the memory for that many rows in all, so that Append() need not.
+  void Reserve(size_t rows);
   // Copies one row per token. Requires whole rows: a multiple of moe_layers * top_k ids.
   void Append(std::span<const ExpertId> rows);
   // Takes a cached page's rows without copying. Requires that the trace ends on a page boundary.
@@ -50,6 +52,7 @@ class Trace {
   size_t top_k_ = 0;
   std::vector<std::shared_ptr<const RouteBlock>> blocks_;
   std::vector<ExpertId> tail_;  // The rows after the last full page.
+  std::vector<std::vector<ExpertId>> spare_tails_;
 };
 
 // Throws Error, naming the first bad cell, unless each holds distinct ids below `experts`.

@@ -28,6 +28,10 @@ void RouteRecord::RecordPrefix(const RouteRecord& other, int positions) {
   for (int row = pages * kPageTokens; row < positions; ++row) Record(row, other.trace_.Row(row));
 }
 
+void RouteRecord::Prepare(int positions) {
+  if (records()) trace_.Reserve(positions);
+}
+
 std::shared_ptr<const RouteBlock> RouteRecord::Block(int page) const {
   return records() ? trace_.blocks()[page] : nullptr;
 }

@@ -20,6 +20,9 @@ class RouteRecord {
   void RecordPage(int page, const std::shared_ptr<const RouteBlock>& block);
   void RecordPrefix(const RouteRecord& other, int positions);
 
+  // Makes room for that many positions in all.
+  void Prepare(int positions);
+
   // Requires that the whole page is recorded.
   std::shared_ptr<const RouteBlock> Block(int page) const;
   // Leaves the record empty.

@@ -190,6 +190,12 @@ void Scheduler::NoteStart(const Sequence& sequence) {
   newly_started_.push_back(job.id);
 }
 
+void Scheduler::PrepareCommit() {
+  for (const StepPlan::Entry& entry : plan_.entries()) {
+    entry.sequence->routes().Prepare(entry.sequence->residence().computed + entry.rows.count);
+  }
+}
+
 void Scheduler::Commit(const StepResult& result, std::vector<Update>& updates) {
   news_ = {.only_decodes = only_decodes()};
   for (const StepPlan::Entry& entry : plan_.entries()) {

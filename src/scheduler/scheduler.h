@@ -80,6 +80,8 @@ class Scheduler {
   const std::vector<RequestId>& newly_started() const { return newly_started_; }
   // Whether that step runs nothing but each sequence's last token and its drafts.
   bool only_decodes() const;
+  // Optional: what Commit() can have done before there is a result.
+  void PrepareCommit();
   void Commit(const StepResult& result, std::vector<Update>& updates);
 
   // Whether the number of drafts follows from the news, which must then pass after every step.

@@ -225,8 +225,9 @@ TEST_F(EngineTest, AnAbortTakesEffectBeforeTheNextStep) {
   });
   const Update last = ending.get_future().get();
   EXPECT_EQ(last.finish->reason, FinishReason::kAbort);
-  EXPECT_EQ(last.trace->rows(), 5);
-  EXPECT_EQ(engine->Stats().steps, 1);
+  // The first token arrives during the second step.
+  EXPECT_EQ(last.trace->rows(), 6);
+  EXPECT_EQ(engine->Stats().steps, 2);
   EXPECT_EQ(engine->Stats().cache_usage, 0);
 }
 

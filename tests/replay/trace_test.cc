@@ -27,6 +27,7 @@ RC_GTEST_PROP(TraceTest, HoldsWhatWasAppendedHoweverItWasCut, ()) {
   Trace trace(3, 2);
   for (size_t done = 0; done < rows;) {
     const size_t count = *rc::gen::inRange<size_t>(1, rows - done + 1);
+    trace.Reserve(*rc::gen::inRange<size_t>(0, rows + 1));
     trace.Append(std::span(ids).subspan(done * kRowIds, count * kRowIds));
     done += count;
     RC_ASSERT(trace.rows() == done);
