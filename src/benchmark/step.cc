@@ -13,6 +13,8 @@ namespace {
 
 // Of a step that fills the cache, unless a case has more.
 constexpr int kFillRows = 2048;
+// A GPU's clock follows its load, and is still that of the case before.
+constexpr double kClockSettlingSeconds = 0.3;
 
 ModelConfig ReadLayers(const BenchOptions& options, const EngineOptions& engine) {
   const StepBenchOptions& step = options.step;
@@ -219,14 +221,17 @@ void BenchStep(const BenchOptions& options, const EngineOptions& engine, std::os
     if (tokens == 0) return;
     std::vector<double> times;
     double used = 0;
-    Step step;
-    for (int repeat = 0; repeat <= options.repeats; ++repeat) {
+    Step step = std::invoke(make_step, workload, tokens, 0);
+    const auto warming = BenchClock::now();
+    do {
+      executor->Run(step);
+    } while (subject.on_gpu && SecondsSince(warming) < kClockSettlingSeconds);
+    for (int repeat = 1; repeat <= options.repeats; ++repeat) {
       step = std::invoke(make_step, workload, tokens, repeat);
       const auto start = BenchClock::now();
       const StepResult result = executor->Run(step);
       const double seconds = SecondsSince(start);
       CheckFinite(result);
-      if (repeat == 0) continue;  // It warms up.
       times.push_back(seconds);
       used += subject.ExpertsUsed(result.routes) / options.repeats;
     }
