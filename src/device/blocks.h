@@ -114,7 +114,7 @@ struct MoeBlock {
 
 struct HeadBlock {
   Vector norm;
-  Matrix weights;  // bf16, and may be the embedding itself. A draft's may have the dense scheme.
+  Matrix weights;  // bf16 (maybe the embedding itself), w8a8 or, in a draft, the dense scheme.
 };
 
 // The draft layer's input: residual = projection([embedding_norm(embedding[token]) ;

@@ -32,7 +32,7 @@ struct Scheme {
   bool operator==(const Scheme&) const = default;
 };
 
-// The router, the embedding and the head are never quantized.
+// The router and the embedding are never quantized, and the head only by a flag of its own.
 struct Quantization {
   std::string name = "bf16";
   Scheme experts;
