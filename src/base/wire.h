@@ -52,8 +52,7 @@ T Decode(std::string_view in) {
   return value;
 }
 
-template <class T>
-concept Flat = std::is_trivially_copyable_v<T>;
+constexpr int kMaxFields = 12;
 
 struct AnyField {
   template <class T>
@@ -72,10 +71,11 @@ consteval int FieldCount() {
 }
 
 template <class T>
-auto FieldsOf(T& value) {
+auto FieldsOf([[maybe_unused]] T& value) {
   constexpr int kCount = FieldCount<std::remove_const_t<T>>();
-  static_assert(kCount <= 12, "group some fields in a struct, or add a case");
+  static_assert(kCount <= kMaxFields, "group some fields in a struct, or add a case");
   // clang-format off
+  if constexpr (kCount == 0) return std::tuple<>();
   if constexpr (kCount == 1) { auto& [a] = value; return std::tie(a); }
   if constexpr (kCount == 2) { auto& [a,b] = value; return std::tie(a,b); }
   if constexpr (kCount == 3) { auto& [a,b,c] = value; return std::tie(a,b,c); }
@@ -94,6 +94,24 @@ auto FieldsOf(T& value) {
     auto& [a,b,c,d,e,f,g,h,i,j,k,l] = value; return std::tie(a,b,c,d,e,f,g,h,i,j,k,l); }
   // clang-format on
 }
+
+// False for a flag, which must be checked as it is taken, and for padding, which holds stale bytes.
+template <class T>
+consteval bool IsPlain() {
+  if constexpr (std::is_class_v<T> && std::is_aggregate_v<T>) {
+    if constexpr (FieldCount<T>() <= kMaxFields) {
+      using Fields = decltype(FieldsOf(std::declval<T&>()));
+      return []<class... Field>(std::type_identity<std::tuple<Field&...>>) {
+        return (IsPlain<Field>() && ...) && (sizeof(Field) + ... + 0) == sizeof(T);
+      }(std::type_identity<Fields>());
+    }
+  }
+  return !std::is_same_v<T, bool> && !requires(T optional) { optional.has_value(); };
+}
+
+// It travels as its own bytes.
+template <class T>
+concept Flat = std::is_trivially_copyable_v<T> && IsPlain<T>();
 
 inline void TakeBytes(std::string_view& in, void* to, size_t bytes) {
   Expect(bytes <= in.size());
@@ -120,6 +138,17 @@ struct Codec {
                  FieldsOf(value));
     }
     return value;
+  }
+};
+
+template <>
+struct Codec<bool> {
+  static void Put(std::string& out, bool value) { out.push_back(value); }
+
+  static bool Take(std::string_view& in) {
+    const auto byte = wire::Take<uint8_t>(in);
+    Expect(byte <= 1);
+    return byte == 1;
   }
 };
 
@@ -157,12 +186,12 @@ struct Codec<std::vector<T>> : ListCodec<std::vector<T>> {};
 template <class T>
 struct Codec<std::optional<T>> {
   static void Put(std::string& out, const std::optional<T>& value) {
-    out.push_back(value.has_value());
+    wire::Put(out, value.has_value());
     if (value) wire::Put(out, *value);
   }
 
   static std::optional<T> Take(std::string_view& in) {
-    if (wire::Take<char>(in) == 0) return std::nullopt;
+    if (!wire::Take<bool>(in)) return std::nullopt;
     return wire::Take<T>(in);
   }
 };

@@ -41,8 +41,11 @@ struct wire::Codec<Trace> {
   static Trace Take(std::string_view& in) {
     const size_t moe_layers = wire::Take<uint32_t>(in);
     const size_t top_k = wire::Take<uint32_t>(in);
-    Trace trace = moe_layers == 0 ? Trace() : Trace(moe_layers, top_k);
-    trace.Append(wire::Take<std::vector<ExpertId>>(in));
+    const auto ids = wire::Take<std::vector<ExpertId>>(in);
+    if (moe_layers == 0 && top_k == 0 && ids.empty()) return {};
+    Expect(moe_layers > 0 && top_k > 0 && ids.size() % (moe_layers * top_k) == 0);
+    Trace trace(moe_layers, top_k);
+    trace.Append(ids);
     return trace;
   }
 };
