@@ -12,6 +12,24 @@
 namespace waybill {
 namespace {
 
+// The library copies and prints a value by recursion.
+void CheckDepth(std::string_view text) {
+  constexpr int kMaxDepth = 128;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size() && depth >= 0; ++at) {
+    const char byte = text[at];
+    if (byte == '"') in_string = !in_string;
+    if (in_string) {
+      at += byte == '\\';
+    } else if (byte == ']' || byte == '}') {
+      --depth;
+    } else if ((byte == '[' || byte == '{') && ++depth > kMaxDepth) {
+      throw Error(fmt::format("it is nested over {} deep", kMaxDepth));
+    }
+  }
+}
+
 std::string QuoteNonFinite(std::string_view text) {
   std::string quoted;
   bool in_string = false;
@@ -40,6 +58,7 @@ std::string_view CauseOf(std::string_view message) {
 }  // namespace
 
 nlohmann::json ParseJson(std::string_view text) {
+  CheckDepth(text);
   nlohmann::json json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!json.is_discarded()) return json;
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) throw Error("it is empty");

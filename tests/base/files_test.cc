@@ -2,7 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <nlohmann/json.hpp>
+
 #include "base/errors.h"
+#include "base/json_text.h"
 #include "support/temporary_directory.h"
 
 namespace waybill {
@@ -30,6 +33,19 @@ TEST(FilesTest, GivesTheRemedyForAnLfsPointer) {
   WriteFile(folder.path() / "a", "version https://git-lfs.github.com/spec/v1\n");
   EXPECT_THAT([&] { ReadTextFile(folder.path() / "a"); },
               ThrowsMessage<FileError>(HasSubstr("git lfs pull")));
+}
+
+TEST(FilesTest, RefusesJsonThatIsNestedTooDeepButNotBracketsInAString) {
+  const auto nested = [](int lists) {
+    return R"({"a": )" + std::string(lists, '[') + std::string(lists, ']') + '}';
+  };
+  const TemporaryDirectory folder;
+  WriteFile(folder.path() / "a", nested(128));
+  EXPECT_THAT([&] { ReadJsonFile(folder.path() / "a"); },
+              ThrowsMessage<FileError>(HasSubstr("nested over 128 deep")));
+  EXPECT_THROW(ParseJsonFlag("--flag", nested(60'000), "{}"), ConfigError);
+  EXPECT_TRUE(ParseJson(nested(127)).is_object());
+  EXPECT_TRUE(ParseJson(R"("\")" + std::string(999, '[') + '"').is_string());
 }
 
 TEST(FilesTest, ReportsAFullDisk) {
