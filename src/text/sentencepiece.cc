@@ -12,6 +12,7 @@
 
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/json_integer.h"
 #include "base/presence.h"
 #include "text/bpe/byte_spelling.h"
 #include "text/utf8.h"
@@ -62,10 +63,12 @@ class Reader {
   }
 
   bpe::Pipeline Read(const Json& added, Json config, const Json& special) && {
-    for (const auto& [content, id] : added.items()) Add(content, {.id = id.get<TokenId>()}, false);
+    for (const auto& [content, id] : added.items()) {
+      Add(content, {.id = IntegerOf<TokenId>(id)}, false);
+    }
     for (const auto& [id, token] : config["added_tokens_decoder"].items()) {
       Add(ContentOf(token),
-          {Json::parse(id).get<TokenId>(), token.value("lstrip", false),
+          {IntegerOf<TokenId>(Json::parse(id)), token.value("lstrip", false),
            token.value("rstrip", false), token.value("single_word", false)},
           token.value("special", false));
     }

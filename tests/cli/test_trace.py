@@ -104,6 +104,8 @@ def test_an_error_is_not_taken_for_a_difference(root, args, named):
         (".meta/a.json", b'"stored_rows":', b'"stored_rows":99999999999999999', "layer_0"),
         (".meta/a.json", b'"top_k"', b'"k"', "top_k"),
         (".meta/a.json", b'version":1', b'version":"1"', "not a trace's record"),
+        (".meta/a.json", b'"num_experts":8', b'"num_experts":4294967304', "not a whole number"),
+        (".meta/a.json", b'"token_ids":[', b'"token_ids":[1e308,', "not a whole number"),
         (".meta/a.json", b'"id"', b'"debug_mode":true,"id"', "debug_mode"),
     ],
 )

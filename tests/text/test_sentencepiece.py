@@ -85,6 +85,7 @@ def test_decoding_is_sentencepieces(folder, theirs):
         ("tokenizer.model", "junk"),
         ("added_tokens.json", '{"a": -1}'),
         ("added_tokens.json", '{"a": []}'),
+        ("added_tokens.json", '{"a": 4294967301}'),
     ],
 )
 def test_a_broken_file_is_named(name, text, folder, tmp_path):

@@ -284,6 +284,8 @@ SPLIT = {"type": "Split", "pattern": {"Regex": "a"}, "behavior": "Isolated"}
         ("model", {"type": "Unigram"}, "Unigram"),
         ("model", {"vocab": {}, "merges": [], "dropout": 0.1}, "dropout"),
         ("model", {"vocab": {"a": 2**40}, "merges": []}, str(2**40)),
+        ("model", {"vocab": {"a": -1e308}, "merges": []}, "-1e+308 is not a whole number"),
+        ("model", {"vocab": {"a": 1.5}, "merges": []}, "1.5 is not a whole number"),
         ("model", {"vocab": {"a": 0}, "merges": ["a a"]}, '"aa"'),
         ("model", None, "malformed"),
         ("added_tokens", [7], "malformed"),

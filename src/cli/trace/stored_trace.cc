@@ -13,6 +13,7 @@
 #include "base/arithmetic.h"
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/json_integer.h"
 #include "replay/pdtensor.h"
 
 namespace waybill {
@@ -36,21 +37,29 @@ std::string ReadArray(const fs::path& file, const std::vector<size_t>& shape, co
   return bytes.substr(header.size(), size);
 }
 
+std::vector<int> IntegersOf(const nlohmann::json& list) {
+  std::vector<int> numbers;
+  for (const nlohmann::json& value : list.get_ref<const nlohmann::json::array_t&>()) {
+    numbers.push_back(IntegerOf<int>(value));
+  }
+  return numbers;
+}
+
 StoredTrace Read(const fs::path& folder, const nlohmann::json& record) {
-  if (record.at("format_version").get<int>() != 1) {
+  if (IntegerOf<int>(record.at("format_version")) != 1) {
     throw FileError(fmt::format("{} has a newer format; update waybill", folder.string()));
   }
   if (record.contains("debug_mode")) {
     throw FileError(fmt::format("{} holds positions, not experts; record it without debug_mode",
                                 folder.string()));
   }
-  StoredTrace trace{.moe_layers = record.at("moe_layers").get<std::vector<int>>(),
-                    .experts = record.at("num_experts").get<int>(),
-                    .top_k = record.at("top_k").get<size_t>(),
-                    .rows = record.at("rows").get<size_t>(),
-                    .tokens = record.at("token_ids").get<std::vector<TokenId>>()};
+  StoredTrace trace{.moe_layers = IntegersOf(record.at("moe_layers")),
+                    .experts = IntegerOf<int>(record.at("num_experts")),
+                    .top_k = IntegerOf<size_t>(record.at("top_k")),
+                    .rows = IntegerOf<size_t>(record.at("rows")),
+                    .tokens = IntegersOf(record.at("token_ids"))};
   const size_t layers = trace.moe_layers.size();
-  const auto stored_rows = record.at("stored_rows").get<size_t>();
+  const auto stored_rows = IntegerOf<size_t>(record.at("stored_rows"));
   const auto* type =
       std::ranges::find(kIdTypes, record.at("dtype").get<std::string>(), &IdType::name);
   if (type == kIdTypes.end() || layers == 0 || trace.rows > stored_rows || trace.tokens.empty() ||
@@ -113,10 +122,15 @@ StoredTrace ReadStoredTrace(const fs::path& folder) {
         "{} is not a stored trace; name a folder <local_store_dir>/<key> that waybill wrote",
         folder.string()));
   }
+  const auto malformed = [&](const std::exception& error) {
+    return FileError(fmt::format("{} is not a trace's record: {}", record.string(), error.what()));
+  };
   try {
     return Read(resolved, ReadJsonFile(record));
   } catch (const nlohmann::json::exception& error) {
-    throw FileError(fmt::format("{} is not a trace's record: {}", record.string(), error.what()));
+    throw malformed(error);
+  } catch (const JsonIntegerError& error) {
+    throw malformed(error);
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/files.h"
+#include "base/json_integer.h"
 #include "base/presence.h"
 #include "text/bpe/byte_spelling.h"
 #include "text/bpe/nfc.h"
@@ -111,7 +112,7 @@ void ReadPreTokenizer(const Json& step, std::vector<PreTokenizer>& steps) {
 }
 
 TokenId ReadId(const Json& value) {
-  const auto id = value.get<int64_t>();
+  const auto id = IntegerOf<int64_t>(value);
   if (id >= 0 && id < kMaxTokens) return static_cast<TokenId>(id);
   Refuse(fmt::format("the token id {}", id), fmt::format("ids from 0 to {}", kMaxTokens - 1));
 }
@@ -260,7 +261,7 @@ class Reader {
         are_fused = true;
       } else if (type == "Strip" && are_fused && step->at("content") == " " &&
                  step->at("stop") == 0) {
-        prefix_spaces += step->at("start").get<uint8_t>();
+        prefix_spaces += IntegerOf<uint8_t>(step->at("start"));
       } else {
         Refuse("this use of " + type, kSupported);
       }
@@ -269,7 +270,9 @@ class Reader {
   }
 
   void RespellTokens(const Normalizer& spell) {
-    for (Vocabulary::Token& token : tokens_) token.bytes = spell(token.bytes);
+    for (Vocabulary::Token& token : tokens_) {
+      if (!token.bytes.empty()) token.bytes = spell(token.bytes);  // Ids may leave wide gaps.
+    }
   }
 
   void ReadFallbackBytes() {
