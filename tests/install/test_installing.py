@@ -68,6 +68,9 @@ def assert_serves(python, bundle, build, away, *program_name, path=""):
     foreign = [Path(name).name for name in libraries if not Path(name).is_relative_to(bundle)]
     assert all(re.match(r"ld-|lib(c|dl|m|nss_\w+|pthread|resolv|rt|util)[.-]", n) for n in foreign)
     assert search_path(bundle / "bin" / "waybill", build) == ["$ORIGIN/../lib"]
+    # Of a library, of headers alone, and of a package that installs its own text.
+    for package in ("libcurl", "nlohmann_json", "libstdcxx"):
+        assert any(bundle.glob(f"share/licenses/{package}-*/*")), package
 
 
 def search_path(executable, build):
