@@ -17,6 +17,7 @@ function(waybill_find_programs folder result)
 endfunction()
 
 waybill_find_programs(${PROJECT_SOURCE_DIR} programs)
+list(FILTER programs EXCLUDE REGEX _fuzzer$)
 list(JOIN programs "\n" program_lines)
 file(WRITE ${PROJECT_BINARY_DIR}/programs.txt "${program_lines}\n")
 

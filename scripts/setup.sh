@@ -96,6 +96,28 @@ with_toolchain() {
     PATH="$WAYBILL_PREFIX/bin:$PATH" CCACHE_BASEDIR="$root" "$@"
 }
 
+# Clang must see the libraries that the build uses, the standard one included.
+clang_flags() {
+  local target
+  target=$(with_toolchain g++ -dumpmachine)
+  printf '%s\n' "--gcc-toolchain=$WAYBILL_PREFIX" "--target=$target" \
+    "--sysroot=$WAYBILL_PREFIX/$target/sysroot" "-isystem$WAYBILL_PREFIX/include"
+}
+
+# The preset `asan` compiles with the linter's Clang, as only Clang has libFuzzer.
+use_preset() {
+  use_build_environment
+  if [[ $preset != asan ]]; then return; fi
+  use_test_environment
+  WAYBILL_CLANG_FLAGS=$(clang_flags | sed 's/.*/"&"/' | paste -sd ' ')
+  export WAYBILL_CLANG_FLAGS
+  # That Clang comes without a symbolizer, so reports get their names and lines from binutils.
+  local addr2line
+  addr2line=$WAYBILL_PREFIX/$(with_toolchain g++ -dumpmachine)/bin/addr2line
+  export ASAN_SYMBOLIZER_PATH=${ASAN_SYMBOLIZER_PATH:-$addr2line}
+  export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
+}
+
 run_build() {
   local packages=$WAYBILL_PREFIX/.packages
   [[ -f $packages ]] || packages=$WAYBILL_PREFIX/conda-meta/history
@@ -111,14 +133,14 @@ run_build() {
 
 # build TARGET...
 build() {
-  use_build_environment
+  use_preset
   locked "$build_dir" run_build "$@"
 }
 
 # Builds everything while the test environment installs, which is mostly waiting.
 prepare_tests() {
   local installing
-  use_build_environment
+  use_preset
   use_test_environment &
   installing=$!
   locked "$build_dir" run_build all
