@@ -11,7 +11,7 @@
 
 namespace waybill::cuda {
 
-// Call before reading the previous kernel's output, writing anything or returning.
+// Call before reading the previous kernel's output or writing anything, or else Leave().
 __device__ inline void AwaitPrevious() {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();

@@ -152,6 +152,7 @@ class LocalEngine final : public Engine {
   Step step_with_loads_;
   Recipients recipients_;
   std::vector<Update> updates_;
+  size_t committed_updates_ = 0;  // The first of those, which stand even if the engine fails.
   control::Controller controller_;
   EngineStats stats_;
   Clock::time_point step_start_ = Clock::now();  // The end of the last step, or of the last wait.
@@ -323,6 +324,7 @@ void LocalEngine::Commit(const Step& step, const StepResult& result, Clock::time
     recorded.routes = positions = PositionsAsRoutes(step, info_.shape);
   }
   scheduler_.Commit(recorded, updates_);
+  committed_updates_ = updates_.size();
   expert_counter_.Add(result.routes);
   const Clock::time_point now = Clock::now();
   const double seconds = Seconds(now - std::exchange(step_start_, now));
@@ -333,6 +335,7 @@ void LocalEngine::Commit(const Step& step, const StepResult& result, Clock::time
 // whoever has an answer has the updates that came before it.
 void LocalEngine::SendNews() {
   if (!updates_.empty()) Publish();
+  committed_updates_ = 0;
   recipients_.Deliver(updates_);
   controller_.SendAnswers();
 }
@@ -366,6 +369,8 @@ void LocalEngine::Fail(const std::string& cause) {
     recipients_.Add(submission.id, submission.request.n, std::move(submission.sink),
                     submission.time);
   }
+  updates_.resize(committed_updates_);
+  recipients_.Deliver(updates_);
   recipients_.EndAll({.reason = FinishReason::kError, .error = message});
 }
 

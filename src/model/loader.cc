@@ -126,12 +126,12 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
     total += sources[slot].bytes();
   }
   if (held.empty()) return;
-  std::vector<size_t> largest_after(held.size());
-  for (size_t turn = held.size() - 1; turn > 0; --turn) {
-    largest_after[turn - 1] = std::max(largest_after[turn], sources[held[turn]].bytes());
-  }
   // One reader is slower than a good disk.
   constexpr size_t kAhead = 6;
+  std::vector<size_t> largest_after(held.size());  // That the same buffer will hold.
+  for (size_t turn = held.size() - 1; turn >= kAhead; --turn) {
+    largest_after[turn - kAhead] = std::max(largest_after[turn], sources[held[turn]].bytes());
+  }
   std::array<SourceBuffer, kAhead> buffers;
   std::array<std::future<Values>, kAhead> reads;
   Progress progress(total);
@@ -145,7 +145,8 @@ void CopyAll(std::span<const Source> sources, std::span<const Slot> slots, Devic
     const Source& source = sources[held[turn]];
     if (!slots[held[turn]].Put(device, values)) source.RefuseNotFinite();
     progress.Add(source.bytes());
-    // The embedding comes first, and its buffer would otherwise add to the peak of memory.
+    // The embedding and the head come first, and their buffers would otherwise add to the peak of
+    // memory.
     if (source.bytes() > 2 * largest_after[turn]) buffers[turn % kAhead] = {};
   }
 }

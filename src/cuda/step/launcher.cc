@@ -6,6 +6,9 @@
 
 namespace waybill::cuda {
 
+// The side stream's own, since any number of an exchange's rounds may run beside it.
+constexpr int kSideCounters = 2;
+
 size_t PageBytes(const DecoderShape& shape) {
   return (shape.layers + shape.draft_layers) * LayerPageBytes(HeadsOf(shape));
 }
@@ -33,7 +36,9 @@ RowBuffer Launcher::DenseInput(const Matrix& matrix) const {
 }
 
 unsigned* Launcher::NextTickets() {
-  return scratch_.tickets + launches_with_tickets_++ % kTicketCounters;
+  if (stream_ == context_.side_stream) return scratch_.tickets + side_launches_++ % kSideCounters;
+  return scratch_.tickets + kSideCounters +
+         launches_with_tickets_++ % (kTicketCounters - kSideCounters);
 }
 
 void Launcher::Settle(const float* norm, const RowBuffer& out) {

@@ -103,6 +103,7 @@ class Launcher final : public Operations {
   Rows rows_;
   Residual residual_;
   int launches_with_tickets_ = 0;
+  int side_launches_ = 0;
 };
 
 }  // namespace waybill::cuda
