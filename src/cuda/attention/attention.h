@@ -82,7 +82,7 @@ struct AttentionArguments {
 
   // A query's position within its range, without a division.
   constexpr int PositionOf(int query) const {
-    return static_cast<int>(uint64_t{2u * query} * group_reciprocal >> 32);
+    return static_cast<int>(uint64_t{static_cast<uint32_t>(query)} * group_reciprocal >> 31);
   }
   // Whether Attend() writes the rows that are not split to `out` itself, and not to `outputs`.
   constexpr bool finishes_whole_rows() const {

@@ -25,10 +25,10 @@ __device__ float SumPartialSquares(const RouteArguments& a, int row) {
 __global__ __launch_bounds__(kMaxCountingWarps* kWarp,
                              2) void CountKernel(const __grid_constant__ RouteArguments a,
                                                  int rows) {
-  extern __shared__ float memory[];
+  extern __shared__ float choosers[];
   const int warps = blockDim.x / kWarp;
   const int matrices = a.router.weights.shape.outputs();
-  int* counts = reinterpret_cast<int*>(memory + warps * 4 * a.experts());
+  int* counts = reinterpret_cast<int*>(choosers + warps * 4 * a.experts());
   for (int m = threadIdx.x; m < matrices; m += blockDim.x) counts[m] = 0;
   const int row = blockIdx.x * warps + WarpIndex();
   const bool present = row < a.table.counts->rows;
@@ -37,7 +37,7 @@ __global__ __launch_bounds__(kMaxCountingWarps* kWarp,
   Choice choice = {};
   int turn = 0;
   if (present) {
-    const Chooser chooser(a, row, memory + WarpIndex() * 4 * a.experts(), Lane(), kWarp);
+    const Chooser chooser(a, row, choosers + WarpIndex() * 4 * a.experts(), Lane(), kWarp);
     const float squares = SumPartialSquares(a, row);
     chooser.Gather();
     __syncwarp();
