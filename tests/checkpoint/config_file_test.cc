@@ -55,9 +55,12 @@ TEST(ConfigFileTest, AnErrorNamesTheFileTheKeyAndTheValue) {
 }
 
 TEST(ConfigFileTest, DeepNestingDoesNotOverflowTheStack) {
-  const ConfigFile file =
-      Parse(R"({"a": {"b": )" + std::string(200'000, '[') + std::string(200'000, ']') + "}}");
+  const auto nested = [](int depth) {
+    return R"({"a": {"b": )" + std::string(depth, '[') + std::string(depth, ']') + "}}";
+  };
+  const ConfigFile file = Parse(nested(100));
   EXPECT_TRUE(FailsNaming([&] { file.Object("a")->Ints("b"); }, {"a.b is a list"}));
+  EXPECT_TRUE(FailsNaming([&] { Parse(nested(200'000)); }, {"config.json", "nested over 128"}));
 }
 
 }  // namespace
