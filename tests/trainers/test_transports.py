@@ -173,28 +173,32 @@ def test_resuming_names_what_an_update_in_several_calls_lacked(server, policies)
         ("/sleep?tags=kv_cache", "/wake_up"),
     ],
 )
-def test_what_a_dead_sender_left_never_goes_live(server, policies, opening, closing):
+def test_what_a_dead_sender_left_can_be_cancelled(server, policies, opening, closing):
     before = version(server)
     entries = [senders.pickled_pairs(senders.halves(policies[1].tensors)[0])]
     server.post(opening)
     server.post("/update_weights_from_tensor", serialized_named_tensors=entries, weight_version="x")
-    response = server.http.post(closing, json={})
-    assert (response.status_code, "was dropped" in response.text) == (400, True), response.text
+    server.post("/weights/cancel")
+    server.http.post(closing, json={}).raise_for_status()
     if "release" in closing:
         server.post("/resume_memory_occupation")
         server.post("/continue_generation")
     assert (behaviour(server), version(server)) == (server.fresh[0], before)
 
 
-def test_a_marked_update_may_hold_any_few_tensors(server, policies):
+@pytest.mark.parametrize("marked", [False, True])
+def test_an_update_may_hold_any_few_tensors(server, policies, marked):
     name = "model.layers.0.mlp.up_proj.weight"
     for which in 1, 0:
         entries = [senders.pickled_pairs({name: policies[which].tensors[name]})]
         with senders.paused_as_by_slime(server):
-            server.post("/begin_weight_update")
+            if marked:
+                server.post("/begin_weight_update")
             server.post("/update_weights_from_tensor", serialized_named_tensors=entries)
-            server.post("/end_weight_update")
+            if marked:
+                server.post("/end_weight_update")
         assert (behaviour(server) == server.fresh[0]) == (which == 0)
+    assert marked or "if its sender died" in server.log
 
 
 def test_a_refused_broadcast_is_drained_and_spoils_its_whole_update(server, policies):

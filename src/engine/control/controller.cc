@@ -78,16 +78,17 @@ bool Controller::halted() const {
 void Controller::Apply(RankCommand given) {
   const auto command = wire::Decode<Command>(std::exchange(given.text, {}));
   current_ = std::move(given);
+  std::string refusal;
   try {
     std::visit([this](const auto& each) { Do(each); }, command);
   } catch (const RequestError& error) {
-    refusal_ = error.what();
+    refusal = error.what();
+    spdlog::warn("a control call was refused: {:?}", refusal);
   }
-  const Verdict verdict{std::exchange(refusal_, {}), std::exchange(outcome_, {})};
-  if (!verdict.refusal.empty()) spdlog::warn("a control call was refused: {:?}", verdict.refusal);
   if (updater_.torn()) Do(AbortAll());
   if (!std::holds_alternative<Connect>(command)) {
-    answers_.push_back({current_, wire::Encode(verdict), std::holds_alternative<Pause>(command)});
+    answers_.push_back({current_, wire::Encode(Verdict{refusal, std::exchange(outcome_, {})}),
+                        std::holds_alternative<Pause>(command)});
   }
   const std::lock_guard lock(mutex_);
   published_ = {pause_.has_value(), released_, updater_.weights(), updater_.torn()};
@@ -224,18 +225,17 @@ void Controller::Do(const SetVersion& command) {
   scheduler_.SetWeightVersion(updater_.weights().version, updates_);
 }
 
+// Its sender has been told of a failure already, and must be able to resume all the same.
 void Controller::SettleImplicitUpdate() {
   if (!implicit_update_) return;
-  // Its sender has been told of the failure already, and must be able to resume all the same.
   if (updater_.failed()) return Do(Cancel());
-  const std::vector<std::string> lacking = updater_.MatricesNotSent();
-  if (lacking.empty()) return Do(Commit());
-  Do(Cancel());
-  refusal_ = fmt::format(
-      "the call took effect, but the open update was dropped, because it lacks {} matrices such "
-      "as {}; if its sender died, send it again, and to change only some tensors, send them "
-      "between /begin_weight_update and /end_weight_update",
-      lacking.size(), lacking.front());
+  // A trainer that froze some looks the same as one that died.
+  if (const std::vector<std::string> lacking = updater_.MatricesNotSent(); !lacking.empty()) {
+    spdlog::warn(
+        "an update without {} matrices, such as {}, goes live; if its sender died, send it again",
+        lacking.size(), lacking.front());
+  }
+  Do(Commit());
 }
 
 }  // namespace waybill::control

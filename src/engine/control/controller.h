@@ -62,8 +62,7 @@ class Controller {
 
   bool suspended() const { return pause_ || released_.weights || released_.cache; }
   void ReceiveBatches(const Receive& command);
-  // Ends an update that nobody began and so nobody will commit. If it seems cut short it is
-  // dropped, and the command takes effect but is answered with a refusal.
+  // Ends an update that nobody began and so nobody will commit.
   void SettleImplicitUpdate();
 
   LoadedModel& model_;
@@ -77,8 +76,7 @@ class Controller {
   Memory released_;
   bool implicit_update_ = false;
   RankCommand current_;  // Without its text.
-  Outcome outcome_;      // These two are of that command.
-  std::string refusal_;
+  Outcome outcome_;      // Of that command.
   std::vector<Answer> answers_;
 
   mutable std::mutex mutex_;
