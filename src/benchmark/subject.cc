@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "engine/device_choice.h"
+#include "engine/model_choice.h"
 
 namespace waybill {
 namespace {
@@ -64,14 +65,11 @@ TokenId Subject::RandomToken(uint64_t key, int index) const {
 }
 
 ModelConfig ReadBenchModel(const EngineOptions& options, bool with_draft) {
-  ModelConfig config = ReadModelConfig(
-      options.model, ParseQuantization(options.quantization, options.quant_group_size), with_draft);
+  ModelConfig config = ReadChosenModel(options, with_draft);
   if (config.shape.vision) {
     throw ConfigError(options.model.string() +
                       " is a vision model; name a text model, or use `bench serve`");
   }
-  config.shape.fp8_cache = options.fp8_cache;
-  config.int8_head = options.int8_head;
   return config;
 }
 

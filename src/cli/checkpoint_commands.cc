@@ -10,6 +10,7 @@
 #include "cuda/cuda_backend.h"
 #include "engine/device_choice.h"
 #include "engine/memory_plan.h"
+#include "engine/model_choice.h"
 #include "engine/ranks/joining.h"
 #include "model/decoder.h"
 #include "model/quantized_writer.h"
@@ -110,11 +111,7 @@ void Quantize(const EngineOptions& options, const QuantizeFlags& flags, std::ost
 
 void Inspect(const EngineOptions& options, std::ostream& out) {
   CheckOptions(options);
-  ModelConfig config = ReadModelConfig(
-      options.model, ParseQuantization(options.quantization, options.quant_group_size),
-      options.speculation.uses_draft_layer());
-  config.shape.fp8_cache = options.fp8_cache;
-  config.int8_head = options.int8_head;
+  ModelConfig config = ReadChosenModel(options, options.speculation.uses_draft_layer());
   std::unique_ptr<Sizing> sizing;
   if (options.device != DeviceChoice::kCpu) sizing = cuda::MakeSizing();
   const bool on_gpu = sizing != nullptr;

@@ -11,6 +11,7 @@
 #include "engine/loaded_model.h"
 #include "engine/local_engine.h"
 #include "engine/memory_plan.h"
+#include "engine/model_choice.h"
 #include "engine/ranks/joining.h"
 #include "engine/ranks/ranks.h"
 #include "model/config.h"
@@ -92,11 +93,7 @@ void LogPlan(const EngineInfo& info, const ModelNeeds& needs) {
 std::unique_ptr<Engine> Assemble(const EngineOptions& options, const std::shared_ptr<Group>& group,
                                  Transport* transport) {
   CheckOptions(options);
-  ModelConfig config = ReadModelConfig(
-      options.model, ParseQuantization(options.quantization, options.quant_group_size),
-      options.speculation.uses_draft_layer());
-  config.shape.fp8_cache = options.fp8_cache;
-  config.int8_head = options.int8_head;
+  ModelConfig config = ReadChosenModel(options, options.speculation.uses_draft_layer());
   CheckRecording(options, config);
   const bool on_gpu = UsesGpu(options.device);
   AgreeOnModel(*group, options, on_gpu, config);
