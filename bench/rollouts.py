@@ -22,7 +22,7 @@ from typing import Any
 import httpx
 import numpy as np
 from numpy.typing import NDArray
-from serving import BenchError, parse_metrics, serve
+from serving import BUILT_PROGRAM, BenchError, parse_metrics, serve
 
 BENCH = Path(__file__).resolve().parent
 BASELINE_SHAPE = BENCH / "shapes" / "ernie-4.5-21b-a3b"
@@ -211,8 +211,7 @@ def describe(decoding: Decoding, routing: Routing) -> str:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    built = BENCH.parent / "build" / "release" / "bin" / "waybill"
-    parser.add_argument("--waybill", type=Path, default=built, help="the program to run")
+    parser.add_argument("--waybill", type=Path, default=BUILT_PROGRAM, help="the program to run")
     parser.add_argument("--model", type=Path, default=BASELINE_SHAPE, help="holds a config.json")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--quantization", default="w4afp8")

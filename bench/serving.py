@@ -11,6 +11,8 @@ sys.path.insert(0, str(ROOT / "python"))
 
 import waybill  # noqa: E402
 
+BUILT_PROGRAM = ROOT / "build" / "release" / "bin" / "waybill"
+
 
 class BenchError(Exception):
     """The run gave no result that can be trusted."""

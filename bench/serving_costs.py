@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-from serving import BenchError, parse_metrics, running
+from serving import BUILT_PROGRAM, BenchError, parse_metrics, running
 from watching import memory_mib
 
 BENCH = Path(__file__).resolve().parent
@@ -128,9 +128,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    built = BENCH.parent / "build" / "release" / "bin" / "waybill"
     shape = BENCH / "shapes" / "ernie-4.5-21b-a3b"
-    parser.add_argument("--waybill", type=Path, default=built, help="the program to run")
+    parser.add_argument("--waybill", type=Path, default=BUILT_PROGRAM, help="the program to run")
     parser.add_argument("--model", type=Path, default=shape, help="holds a config.json")
     parser.add_argument("--checkpoint", type=Path, help="a folder of weights")
     parser.add_argument("--stores", nargs="+", choices=STORES, default=list(STORES), help="in turn")

@@ -25,7 +25,7 @@ from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
-from serving import ROOT, BenchError, running
+from serving import BUILT_PROGRAM, ROOT, BenchError, running
 from soaking.client import Client
 from soaking.ledger import Ledger
 from soaking.troubles import FlakyStore, Trainer, is_at_rest, write_checkpoints
@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--program", type=Path, default=ROOT / "build" / "release" / "bin" / "waybill")
+    add("--program", type=Path, default=BUILT_PROGRAM)
     add("--device", choices=["cuda", "cpu"], default="cpu")
     add("--seconds", type=float, default=1200, help="of load; a suspension does not count")
     add("--interval", type=float, default=2, help="mean seconds between the trainer's calls")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from serving import BenchError, parse_metrics, serve
+from serving import BUILT_PROGRAM, BenchError, parse_metrics, serve
 
 BENCH = Path(__file__).resolve().parent
 PROMPT_TOKENS = 8
@@ -120,9 +120,8 @@ def compare_one_draft(plain: Decoding, drafting: Decoding) -> bool:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    built = BENCH.parent / "build" / "release" / "bin" / "waybill"
     shape = BENCH / "shapes" / "ernie-4.5-21b-a3b"
-    parser.add_argument("--waybill", type=Path, default=built, help="the program to run")
+    parser.add_argument("--waybill", type=Path, default=BUILT_PROGRAM, help="the program to run")
     parser.add_argument("--model", type=Path, default=shape, help="holds a config.json")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--quantization", default="w4afp8")

@@ -14,7 +14,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch_step import grouped, normal, quantize
+from torch_step import grouped, normal, quantize, use_gpu
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU; this needs a Hopper card and a CUDA build of torch")
-    torch.set_default_device("cuda")
-    torch.manual_seed(0)
+    use_gpu(parser)
     for shape in SHAPES:
         for scheme in ("bf16", "fp8"):
             timer = time_experts if shape.experts > 1 else time_dense

@@ -224,6 +224,14 @@ def run_case(layers: list[Layer], embedding: Tensor, case: str, experts: str) ->
     )
 
 
+def use_gpu(parser: argparse.ArgumentParser) -> None:
+    """Puts new tensors on the GPU, seeded. Without one, exits with the usage of `parser`."""
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU; this needs a Hopper card and a CUDA build of torch")
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -231,10 +239,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, choices=range(2, 29), default=28, metavar="2..28")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU; this needs a Hopper card and a CUDA build of torch")
-    torch.set_default_device("cuda")
-    torch.manual_seed(0)
+    use_gpu(parser)
     torch._dynamo.config.recompile_limit = 64
     setup = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
     if not args.json:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from serving import BenchError, serve
+from serving import BUILT_PROGRAM, BenchError, serve
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -30,7 +30,7 @@ T = TypeVar("T")
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--waybill", type=Path, default=BENCH.parent / "build" / "release" / "bin" / "waybill")
+    add("--waybill", type=Path, default=BUILT_PROGRAM)
     add("--model", type=Path, default=BENCH / "shapes" / "ernie-4.5-21b-a3b", help="a folder")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--quantization", default="w4afp8")
