@@ -71,6 +71,10 @@ def assert_serves(python, bundle, build, away, *program_name, path=""):
     # Of a library, of headers alone, and of a package that installs its own text.
     for package in ("libcurl", "nlohmann_json", "libstdcxx"):
         assert any(bundle.glob(f"share/licenses/{package}-*/*")), package
+    licenses = bundle / "share" / "licenses"
+    assert "GNU GENERAL PUBLIC LICENSE" in (licenses / "gpl-3.0" / "COPYING3").read_text()
+    has_cuda = bool(build.get("CMAKE_CUDA_COMPILER"))
+    assert ("cuda-" in (licenses / "index.txt").read_text()) == has_cuda
 
 
 def search_path(executable, build):
