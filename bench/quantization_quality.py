@@ -16,9 +16,13 @@ from typing import Any
 
 import httpx
 import torch
+from serving import add_program_flag
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+# isort: split
+# `serving` has put these on the path.
 from waybill import Client, replay, routing_shape, serve, trace_from_reply
 from waybill.accuracy.__main__ import PROMPTS
 from waybill.comparison import common_experts
@@ -212,7 +216,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=4, help="replies to each")
     parser.add_argument("--max-tokens", type=int, default=256, help="of each reply")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--program", default="waybill", help="the server")
+    add_program_flag(parser)
     options = parser.parse_args()
 
     flags = [options.model, "--device", options.device, "--enable-return-routed-experts"]

@@ -8,7 +8,6 @@ The exit status is 1 if a trace is wrong or a layer uses no more than 90% of its
 import argparse
 import asyncio
 import json
-import pickle
 import shlex
 import subprocess
 import sys
@@ -21,11 +20,19 @@ from typing import Any
 
 import httpx
 import numpy as np
-from numpy.typing import NDArray
-from serving import BUILT_PROGRAM, BenchError, parse_metrics, serve
+from serving import (
+    BENCH,
+    ERNIE_SHAPE,
+    BenchError,
+    add_model_flags,
+    add_program_flag,
+    parse_metrics,
+    serve,
+)
 
-BENCH = Path(__file__).resolve().parent
-BASELINE_SHAPE = BENCH / "shapes" / "ernie-4.5-21b-a3b"
+# isort: split
+from waybill import LocalStore, TraceError  # `serving` has put it on the path.
+
 BASELINE_BATCH, BASELINE_CONTEXT = 256, 2048
 LEAST_SHARE_IN_USE = 0.9
 POLL_SECONDS = 0.05
@@ -129,21 +136,6 @@ def time_decoding(samples: list[Sample], rollouts: int, prompt_tokens: int) -> D
     )
 
 
-def read_trace(folder: Path, rows: int, experts: int, top_k: int) -> NDArray[np.int32]:
-    """A checked trace, as [MoE layers, rows, top-k]."""
-    if not folder.is_dir():
-        raise BenchError(f"the store has no trace of {folder.name}")
-    files = (folder / f"layer_{i}.pdtensor" for i in range(len(list(folder.glob("layer_*")))))
-    trace: NDArray[np.int32] = np.stack([pickle.loads(file.read_bytes()) for file in files])
-    if trace.shape[1:] != (rows, top_k):
-        raise BenchError(f"{folder.name} has layers of {trace.shape[1:]}, not {(rows, top_k)}")
-    if trace.min() < 0 or trace.max() >= experts:
-        raise BenchError(f"{folder.name} has ids from {trace.min()} to {trace.max()}")
-    if (np.diff(np.sort(trace)) == 0).any():
-        raise BenchError(f"{folder.name} has a row that names an expert twice")
-    return trace
-
-
 def check_traces(store: Path, config: dict[str, Any], args: argparse.Namespace) -> Routing:
     experts = first_of(config, "moe_num_experts", "n_routed_experts", "num_experts")
     top_k = first_of(config, "moe_k", "num_experts_per_tok")
@@ -151,10 +143,13 @@ def check_traces(store: Path, config: dict[str, Any], args: argparse.Namespace) 
     layers, rows = config["num_hidden_layers"] - dense, args.prompt_tokens + args.new_tokens - 1
     used = np.zeros((layers, rows - args.prompt_tokens, experts), dtype=bool)
     for index in range(args.rollouts):
-        trace = read_trace(store / f"rollout-{index}", rows, experts, top_k)
-        if len(trace) != layers:
-            raise BenchError(f"rollout-{index} has {len(trace)} layers, not {layers}")
-        np.put_along_axis(used, trace[:, args.prompt_tokens :], True, axis=2)
+        trace = LocalStore(store).read(f"rollout-{index}")  # Refuses an id that a cell repeats.
+        if trace.shape != (rows, layers, top_k) or trace.max() >= experts:
+            raise BenchError(
+                f"rollout-{index} has the shape {trace.shape} and ids up to {trace.max()}, "
+                f"not {(rows, layers, top_k)} of {experts} experts"
+            )
+        np.put_along_axis(used, trace[args.prompt_tokens :].swapaxes(0, 1), True, axis=2)
     return Routing(args.rollouts, rows, used.mean(axis=(1, 2)).tolist())
 
 
@@ -181,7 +176,7 @@ def measure(args: argparse.Namespace) -> tuple[Decoding, Routing]:
             "--routing-replay-config": json.dumps(replay),
         }
         arguments = [str(word) for flag in flags.items() for word in flag]
-        with serve(args.waybill, [str(args.model), *arguments, *shlex.split(args.flags)]) as url:
+        with serve(args.program, [str(args.model), *arguments, *shlex.split(args.flags)]) as url:
             samples = asyncio.run(roll_out_all(url, prompts, args.new_tokens))
         # A server that stops has written all its traces.
         routing = check_traces(Path(store), config, args)
@@ -211,22 +206,19 @@ def describe(decoding: Decoding, routing: Routing) -> str:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--waybill", type=Path, default=BUILT_PROGRAM, help="the program to run")
-    parser.add_argument("--model", type=Path, default=BASELINE_SHAPE, help="holds a config.json")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--quantization", default="w4afp8")
+    add_program_flag(parser)
+    add_model_flags(parser)
     parser.add_argument("--rollouts", type=int, default=BASELINE_BATCH)
     parser.add_argument("--prompt-tokens", type=int, default=BASELINE_CONTEXT)
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--step-tokens", type=int, default=8192, help="the most rows of a step")
-    parser.add_argument("--flags", default="", help="more of the server's, as --flags='--a --b'")
     parser.add_argument("--no-baseline", action="store_true", help="do not run the PyTorch step")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args()
     if min(args.rollouts, args.prompt_tokens, args.new_tokens - 1) < 1:
         parser.error("--rollouts and --prompt-tokens must be at least 1, and --new-tokens 2")
     setting = (args.model.resolve(), args.device, args.rollouts, args.prompt_tokens)
-    comparable = setting == (BASELINE_SHAPE, "cuda", BASELINE_BATCH, BASELINE_CONTEXT)
+    comparable = setting == (ERNIE_SHAPE, "cuda", BASELINE_BATCH, BASELINE_CONTEXT)
     if not comparable and not args.no_baseline:
         parser.error("the baseline has only the default model, device and sizes; add --no-baseline")
     return args
@@ -253,5 +245,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (BenchError, OSError, httpx.HTTPError) as error:
+    except (BenchError, TraceError, OSError, httpx.HTTPError) as error:
         sys.exit(f"rollouts.py: {str(error) or repr(error)}")

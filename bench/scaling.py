@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from dialects import CHAT, COMPLETIONS, ROUTES, SGLANG, Json, request_body
-from serving import BUILT_PROGRAM, ROOT, BenchError, running
+from serving import ROOT, BenchError, add_program_flag, running
 from watching import Connection, memory_mib, wait_until
 
 # isort: split
@@ -168,7 +168,7 @@ def time_health(server: waybill.Server, count: int) -> Json:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--program", type=Path, default=BUILT_PROGRAM)
+    add_program_flag(parser)
     add("--repeats", type=int, default=3)
     add("--scale", type=float, default=1, help="multiplies every size")
     add("--flags", default="", help="more for the server, such as a --chat-template")

@@ -1,5 +1,6 @@
 """Runs `waybill serve` for a benchmark, with the Python package of this clone."""
 
+import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,27 @@ sys.path.insert(0, str(ROOT / "python"))
 import waybill  # noqa: E402
 
 BUILT_PROGRAM = ROOT / "build" / "release" / "bin" / "waybill"
+BENCH = ROOT / "bench"
+ERNIE_SHAPE = BENCH / "shapes" / "ernie-4.5-21b-a3b"
 
 
 class BenchError(Exception):
     """The run gave no result that can be trusted."""
+
+
+def add_program_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--program", "--waybill", type=Path, default=BUILT_PROGRAM, help="the waybill to run"
+    )
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """For a server with random weights of some model's shape."""
+    add = parser.add_argument
+    add("--model", type=Path, default=ERNIE_SHAPE, help="a folder that holds a config.json")
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--quantization", default="w4afp8")
+    add("--flags", default="", help="more of the server's, as --flags='--a --b'")
 
 
 @contextmanager

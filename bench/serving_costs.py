@@ -20,10 +20,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-from serving import BUILT_PROGRAM, BenchError, parse_metrics, running
+from serving import ERNIE_SHAPE, BenchError, add_program_flag, parse_metrics, running
 from watching import memory_mib
 
-BENCH = Path(__file__).resolve().parent
 STORES = {"none": None, "unpadded": False, "padded": True}
 Figures = dict[str, float | str]
 
@@ -38,7 +37,7 @@ class Started:
 @contextmanager
 def started(args: argparse.Namespace, model: Path, *flags: str) -> Iterator[Started]:
     begun = time.perf_counter()
-    with running(args.waybill, [str(model), *flags, *shlex.split(args.flags)], None) as server:
+    with running(args.program, [str(model), *flags, *shlex.split(args.flags)], None) as server:
         body = {"prompt": [1, 2, 3], "max_tokens": 1}
         httpx.post(f"{server.url}/v1/completions", json=body, trust_env=False).raise_for_status()
         yield Started(server.url, server.process.pid, time.perf_counter() - begun)
@@ -61,7 +60,7 @@ def measure_serving(args: argparse.Namespace, store: str) -> Figures:
         with started(args, args.model, *flags) as server:
             before, peak = device_seconds(server.url), 0.0
             command = [
-                args.waybill,
+                args.program,
                 "bench",
                 "serve",
                 server.url,
@@ -128,9 +127,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    shape = BENCH / "shapes" / "ernie-4.5-21b-a3b"
-    parser.add_argument("--waybill", type=Path, default=BUILT_PROGRAM, help="the program to run")
-    parser.add_argument("--model", type=Path, default=shape, help="holds a config.json")
+    add_program_flag(parser)
+    parser.add_argument("--model", type=Path, default=ERNIE_SHAPE, help="holds a config.json")
     parser.add_argument("--checkpoint", type=Path, help="a folder of weights")
     parser.add_argument("--stores", nargs="+", choices=STORES, default=list(STORES), help="in turn")
     parser.add_argument("--flags", default="-q w4afp8 --max-model-len 8192", help="of the server")

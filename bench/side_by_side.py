@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-BENCH = Path(__file__).resolve().parent
-SHAPE = BENCH / "shapes" / "ernie-4.5-21b-a3b"
+from serving import BENCH, ERNIE_SHAPE, add_program_flag
+
 CASES = ["Batch 1", "Batch 32", "Batch 256", "Prefill of 8,192"]
 PEERS = {"w4afp8": "fp8", "bf16": "bf16"}  # Each scheme, and PyTorch's experts against it.
 
@@ -32,7 +32,8 @@ def rows_of(*command: object) -> list[dict[str, Any]]:
 
 
 def compare(program: Path, scheme: str) -> Comparison:
-    ours = rows_of(program, "bench", "step", SHAPE, "--device=cuda", "-q", scheme, "--repeats=15")
+    flags = "--device=cuda", "-q", scheme, "--repeats=15"
+    ours = rows_of(program, "bench", "step", ERNIE_SHAPE, *flags)
     theirs = rows_of(sys.executable, BENCH / "torch_step.py", "--experts", PEERS[scheme])
     return Comparison(
         device=theirs[0]["device"],
@@ -84,8 +85,7 @@ def plot(comparisons: list[Comparison], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    built = BENCH.parent / "build" / "release" / "bin" / "waybill"
-    parser.add_argument("--waybill", type=Path, default=built, help="the program to run")
+    add_program_flag(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     parser.add_argument(
         "--read", type=Path, help="take the times from such output, and run nothing"
@@ -95,7 +95,7 @@ def main() -> None:
     if args.read:
         comparisons = [Comparison(**json.loads(x)) for x in args.read.read_text().splitlines()]
     else:
-        comparisons = [compare(args.waybill, scheme) for scheme in PEERS]
+        comparisons = [compare(args.program, scheme) for scheme in PEERS]
     lines = [json.dumps(asdict(each)) for each in comparisons]
     print("\n".join(lines) if args.json else table(comparisons))
     if args.plot:

@@ -11,13 +11,11 @@ import random
 import shlex
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import httpx
-from serving import BUILT_PROGRAM, BenchError, parse_metrics, serve
+from serving import BenchError, add_model_flags, add_program_flag, parse_metrics, serve
 
-BENCH = Path(__file__).resolve().parent
 PROMPT_TOKENS = 8
 WARM_UP_TOKENS = 2  # Too few for a probe, which must fall in the timed steps.
 # Low, since the draft shares the model's noise, which would outweigh random logits.
@@ -83,7 +81,7 @@ def measure(
     }
     arguments = [str(word) for flag in flags.items() for word in flag]
     with (
-        serve(args.waybill, [str(args.model), *arguments, *shlex.split(args.flags)]) as url,
+        serve(args.program, [str(args.model), *arguments, *shlex.split(args.flags)]) as url,
         httpx.Client(base_url=url, timeout=None, trust_env=False) as client,
     ):
         decode(client, vocabulary, batches[0], WARM_UP_TOKENS)
@@ -120,14 +118,10 @@ def compare_one_draft(plain: Decoding, drafting: Decoding) -> bool:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    shape = BENCH / "shapes" / "ernie-4.5-21b-a3b"
-    parser.add_argument("--waybill", type=Path, default=BUILT_PROGRAM, help="the program to run")
-    parser.add_argument("--model", type=Path, default=shape, help="holds a config.json")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--quantization", default="w4afp8")
+    add_program_flag(parser)
+    add_model_flags(parser)
     parser.add_argument("--batches", type=int, nargs="+", default=[2**i for i in range(9)])
     parser.add_argument("--new-tokens", type=int, default=300)
-    parser.add_argument("--flags", default="", help="more of the server's, as --flags='--a --b'")
     args = parser.parse_args()
     if min(*args.batches, args.new_tokens - 1) < 1:
         parser.error("--batches must be at least 1, and --new-tokens 2")

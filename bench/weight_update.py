@@ -16,28 +16,24 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from serving import BUILT_PROGRAM, BenchError, serve
+from serving import BenchError, add_model_flags, add_program_flag, serve
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # isort: split
 import waybill  # `serving` has put it on the path.
 
-BENCH = Path(__file__).resolve().parent
 T = TypeVar("T")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    add_program_flag(parser)
+    add_model_flags(parser)
     add = parser.add_argument
-    add("--waybill", type=Path, default=BUILT_PROGRAM)
-    add("--model", type=Path, default=BENCH / "shapes" / "ernie-4.5-21b-a3b", help="a folder")
-    add("--device", choices=["cuda", "cpu"], default="cuda")
-    add("--quantization", default="w4afp8")
     add("--cache-tokens", type=int, default=65536, help="the trainer's tensors need the rest")
     add("--bucket-mib", type=int, nargs="+", default=[1024, 4096], help="each is timed")
     add("--repeats", type=int, default=3)
-    add("--flags", default="", help="more flags for the server")
     return parser.parse_args()
 
 
@@ -115,7 +111,7 @@ def main() -> None:
     flags = [str(args.model), "--load-format=dummy", f"--device={args.device}"]
     flags += [f"--quantization={args.quantization}", f"--max-total-tokens={args.cache_tokens}"]
     flags += ["--max-model-len=2048", *shlex.split(args.flags)]
-    with serve(args.waybill, flags) as url, waybill.Client(url) as client:
+    with serve(args.program, flags) as url, waybill.Client(url) as client:
         before = output_of(client)
         try:
             time_updates(client, state, args)

@@ -121,7 +121,7 @@ def plot(history: list[dict[str, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Teaches the embedded model to add better.")
-    parser.add_argument("--program", default="waybill", help="the server")
+    parser.add_argument("--program", help="the server, if not the installed one")
     parser.add_argument("--quantization", default="bf16", help="of the rollouts")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
