@@ -138,7 +138,9 @@ def test_damage_is_an_error_and_nothing_is_run(stored, tmp_path, capsys, file, d
 
 
 def test_importing_needs_only_numpy():
-    code = "import sys, waybill; assert not {'torch', 'redis', 'p2pstore'} & set(sys.modules)"
+    code = (
+        "import sys, waybill; assert not {'httpx', 'torch', 'redis', 'p2pstore'} & {*sys.modules}"
+    )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT / "python", check=True)
 
 
