@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "device/result_sizes.h"
+
 namespace waybill::cpu {
 namespace {
 
@@ -111,20 +113,14 @@ void CpuExecutor::SupplyFeatures() {
 }
 
 StepResult CpuExecutor::Results() const {
-  int tops = 0;
-  int kept_sets = 0;
-  for (const Draw& draw : step_->draws) {
-    tops = std::max(tops, draw.tops.first + draw.tops.count);
-    kept_sets = std::max(kept_sets, draw.kept_set + 1);
-  }
-  return {
-      .draws = {scratch_.draws, step_->draws.size()},
-      .tops = {scratch_.tops, static_cast<size_t>(tops)},
-      .probes = {scratch_.probes, step_->probes.size()},
-      .kept_sets = {scratch_.kept_sets, Product(kept_sets, KeptSetWords(shape_.vocabulary))},
-      .routes = {scratch_.routes, Product(step_->tokens.size(), shape_.moe_layers, shape_.top_k)},
-      .drafts = {scratch_.drafts, Product(proposals_, step_->drafts)},
-      .sent_bytes = exchange_.sent_bytes()};
+  const ResultSizes sizes(shape_, *step_);
+  return {.draws = {scratch_.draws, sizes.draws},
+          .tops = {scratch_.tops, sizes.tops},
+          .probes = {scratch_.probes, sizes.probes},
+          .kept_sets = {scratch_.kept_sets, sizes.kept_sets},
+          .routes = {scratch_.routes, sizes.routes},
+          .drafts = {scratch_.drafts, Product(proposals_, step_->drafts)},
+          .sent_bytes = exchange_.sent_bytes()};
 }
 
 std::vector<float> CpuExecutor::ReadLogits() {

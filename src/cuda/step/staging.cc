@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/result_sizes.h"
+
 namespace waybill::cuda {
 namespace {
 
@@ -147,19 +149,14 @@ void Staging::WriteDrafts(const Step& step) {
 }
 
 void Staging::PlanDownloads(const Step& step) {
-  int tops = 0;
-  int kept_sets = 0;
-  for (const Draw& draw : step.draws) {
-    if (draw.tops.count > 0) tops = std::max(tops, draw.tops.first + draw.tops.count);
-    kept_sets = std::max(kept_sets, draw.kept_set + 1);
-  }
+  const ResultSizes sizes(shape_, step);
   const ResultTable& from = device_.results;
   const ResultTable& to = host_.results;
-  result_ = {.draws = {to.draws, step.draws.size()},
-             .tops = {to.tops, static_cast<size_t>(tops)},
-             .probes = {to.probes, step.probes.size()},
-             .kept_sets = {to.kept_sets, Product(kept_sets, KeptSetWords(shape_.vocabulary))},
-             .routes = {to.routes, Product(step.tokens.size(), shape_.moe_layers, shape_.top_k)}};
+  result_ = {.draws = {to.draws, sizes.draws},
+             .tops = {to.tops, sizes.tops},
+             .probes = {to.probes, sizes.probes},
+             .kept_sets = {to.kept_sets, sizes.kept_sets},
+             .routes = {to.routes, sizes.routes}};
   const std::array<Copy, kDownloads> copies = {
       CopyOf(from.draws, to.draws, result_.draws.size()),
       CopyOf(from.tops, to.tops, result_.tops.size()),
