@@ -31,7 +31,7 @@ struct GemmOutput {
   const float* row_weights = nullptr;  // Multiply each row before it is rounded.
   float* logits = nullptr;             // In place of all the above, in fp32. Not for int4.
   float logit_scale = 1;
-  RowBuffer next;  // In place of `values`, where WritesNext() says so. Optional.
+  RowBuffer next;  // In place of `values`, where Multiply() says so. Optional.
 };
 
 // What the GEMM needs of the kernel just before it. The less, the more of the two overlaps.
@@ -49,9 +49,7 @@ struct Gemm {
   unsigned* tickets = nullptr;  // Zero, left zero, and not used by a kernel that may overlap.
 };
 
-// Whether a gated GEMM's tiles hold whole groups of its output, and write those to `output.next`.
-bool WritesNext(const Gemm& gemm, int multiprocessors);
-
-void Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream);
+// Returns whether it writes `output.next`, as a gated GEMM does whose tiles hold whole groups.
+bool Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream);
 
 }  // namespace waybill::cuda

@@ -18,11 +18,9 @@ class Pair {
     cute::cluster_sync();
   }
 
-  __device__ static int rank() { return static_cast<int>(blockIdx.x % 2); }
-
   __device__ int NextTile(unsigned* tickets, int tiles) {
     Mailbox& mailbox = OwnMailbox();
-    if (rank() == 0) {
+    if (RankInPair() == 0) {
       const int tile = NextTask(tickets, tiles, gridDim.x / 2);
       cute::store_shared_remote(tile, cute::cast_smem_ptr_to_uint(&mailbox.tile),
                                 cute::cast_smem_ptr_to_uint(&mailbox.posted), 1);

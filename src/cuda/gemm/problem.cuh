@@ -63,13 +63,15 @@ __device__ bool IsPaired(const Problem& p) {
   return V::kMayPair && p.tiling.cluster == 2;
 }
 
+__device__ inline int RankInPair() { return static_cast<int>(blockIdx.x % 2); }
+
 // By every consumer. The other block of a pair hears from each warp.
 template <class V>
 __device__ void Release(const Problem& p, Control& control, int slot) {
   control.Release(slot);
   if (!IsPaired<V>(p)) return;
   __syncwarp();
-  control.empty[slot].arrive(blockIdx.x % 2 ^ 1, Lane() == 0);
+  control.empty[slot].arrive(RankInPair() ^ 1, Lane() == 0);
 }
 
 // Likewise for a stage whose scales were read, unless `slot` is -1.

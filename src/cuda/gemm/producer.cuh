@@ -79,7 +79,7 @@ __device__ TileSource FindTile(const Problem& p, const MatrixIndex* index, int n
             static_cast<int>(in_band / band_shares)};
   }
   tile.first_panel *= p.tiling.cluster_panels();
-  if (IsPaired<V>(p)) tile.first_panel += Pair::rank() * V::kPanels;
+  if (IsPaired<V>(p)) tile.first_panel += RankInPair() * V::kPanels;
   const size_t block = Product((m * p.panels + tile.first_panel) / kBlockPanels, p.slabs);
   return {tile, p.gemm.weights.data + block * BlockBytes(V::kWeight), shares == 1};
 }
@@ -145,7 +145,7 @@ class TileLoader {
 
   __device__ void CopyTokens(int slot, int offset) const {
     if (!IsPaired<V>(p_)) return Copy(slot, offset, tokens_, token_bytes_);
-    const uint32_t own = Pair::rank() * (token_bytes_ / 2);
+    const uint32_t own = RankInPair() * (token_bytes_ / 2);
     BulkCopyToPair(stages_ + slot * p_.tiling.stage_bytes + offset + own, tokens_ + own,
                    token_bytes_ / 2, barriers_ + slot * sizeof(control_.full[0]));
   }

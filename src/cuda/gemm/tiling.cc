@@ -109,11 +109,7 @@ Tiling ChooseTiling(const Gemm& gemm, int multiprocessors) {
   return tiling;
 }
 
-bool WritesNext(const Gemm& gemm, int multiprocessors) {
-  return ChooseTiling(gemm, multiprocessors).writes_next;
-}
-
-void Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream) {
+bool Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream) {
   using enum Element;
   const Scheme& scheme = gemm.weights.shape.scheme;
   const bool int4 = scheme.weight == kInt4;
@@ -125,7 +121,9 @@ void Multiply(const Gemm& gemm, int multiprocessors, cudaStream_t stream) {
   } else if (scheme.weight != kBf16) {
     launch = int4 ? LaunchGemm<kInt4, kBf16> : LaunchGemm<kInt8, kBf16>;
   }
-  launch(gemm, ChooseTiling(gemm, multiprocessors), stream);
+  const Tiling tiling = ChooseTiling(gemm, multiprocessors);
+  launch(gemm, tiling, stream);
+  return tiling.writes_next;
 }
 
 }  // namespace waybill::cuda

@@ -61,7 +61,7 @@ __device__ inline void WriteKeptSet(const Row& row, const Distribution& distribu
   for (int i = Row::thread(); i < row.size(); i += kThreads) {
     const TokenId token = row.first() + i;
     const uint32_t word = __ballot_sync(kAllLanes, distribution.Gap(row[token]) < kInfinity);
-    if (token % kLanes == 0 && token < row.vocabulary()) words[token / kLanes] = word;
+    if (token % kWarp == 0 && token < row.vocabulary()) words[token / kWarp] = word;
   }
 }
 

@@ -12,6 +12,7 @@
 
 #include "base/arithmetic.h"
 #include "base/ids.h"
+#include "cuda/warp.cuh"
 
 namespace waybill::cuda::sampling {
 
@@ -19,15 +20,13 @@ namespace cg = cooperative_groups;
 
 constexpr int kBlocks = 8;
 constexpr int kWarps = 12;
-constexpr int kLanes = 32;
-constexpr int kThreads = kWarps * kLanes;
-constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kThreads = kWarps * kWarp;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // The tokens that one block holds. Four for each lane of whole warps, so no warp diverges over
 // them.
 constexpr int TokensPerBlock(int vocabulary) {
-  return RoundUp(CeilDiv(vocabulary, kBlocks), 4 * kLanes);
+  return RoundUp(CeilDiv(vocabulary, kBlocks), 4 * kWarp);
 }
 
 // Shared memory that a block writes before a barrier of the cluster and the others read after it.
@@ -107,16 +106,16 @@ class Row {
   // Combines the values of all threads in a fixed order. `combine` must be commutative.
   template <class T, class Combine>
   __device__ T Reduce(T value, Combine combine) {
-    static_assert(kBlocks * kWarps % kLanes == 0);
-    const int lane = thread() % kLanes;
+    static_assert(kBlocks * kWarps % kWarp == 0);
+    const int lane = thread() % kWarp;
     T* mailbox = NextMailbox<T>();
     value = ReduceWarp(value, combine);
-    if (lane == 0) mailbox[thread() / kLanes] = value;
+    if (lane == 0) mailbox[thread() / kWarp] = value;
     Sync();
     const auto of_warp = [&](int warp) { return *InBlock(&mailbox[warp % kWarps], warp / kWarps); };
     value = of_warp(lane);
 #pragma unroll
-    for (int base = kLanes; base < kBlocks * kWarps; base += kLanes) {
+    for (int base = kWarp; base < kBlocks * kWarps; base += kWarp) {
       value = combine(value, of_warp(base + lane));
     }
     return ReduceWarp(value, combine);
@@ -125,9 +124,9 @@ class Row {
  private:
   template <class T, class Combine>
   __device__ static T ReduceWarp(T value, Combine combine) {
-    const auto warp = cg::tiled_partition<kLanes>(cg::this_thread_block());
+    const auto warp = cg::tiled_partition<kWarp>(cg::this_thread_block());
 #pragma unroll
-    for (int mask = kLanes / 2; mask > 0; mask /= 2) {
+    for (int mask = kWarp / 2; mask > 0; mask /= 2) {
       value = combine(value, warp.shfl_xor(value, mask));
     }
     return value;

@@ -76,8 +76,7 @@ void Launcher::RunMlp(const Mlp& mlp, Bf16* out, int multiprocessors) {
   Gemm up = DenseGemm(mlp.gate_up, scratch_.dense_output);
   Gemm down = DenseGemm(mlp.down, out);
   up.output.next = scratch_.dense_hidden.For(mlp.down.weights, rows_.count);
-  Multiply(up, multiprocessors, stream_);
-  if (WritesNext(up, multiprocessors)) {
+  if (Multiply(up, multiprocessors, stream_)) {
     down.input = up.output.next;
   } else {
     QuantizeHidden({rows_.table, scratch_.dense_output, down.input}, rows_.count, stream_);

@@ -3,8 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <span>
-
 #include "device/weights.h"
 
 namespace waybill::cuda {
@@ -30,8 +28,5 @@ void PackMatrix(const PackSource& source, const MatrixShape& shape, int part, st
 
 // Writes a source of one column to consecutive floats, of which `first` is that of row 0.
 void PackVector(const PackSource& source, float* first, cudaStream_t stream);
-
-// Adds Device::Checksum() of the bytes to `sum`.
-void AddChecksum(std::span<const std::byte> bytes, unsigned long long* sum, cudaStream_t stream);
 
 }  // namespace waybill::cuda

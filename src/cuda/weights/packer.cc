@@ -6,6 +6,7 @@
 
 #include "cuda/check.h"
 #include "cuda/layout.h"
+#include "cuda/weights/checksum.h"
 #include "quant/rounding.h"
 
 namespace waybill::cuda {
