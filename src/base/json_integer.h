@@ -19,6 +19,11 @@ class JsonIntegerError : public FileError {
   using FileError::FileError;
 };
 
+// False beyond 2^53, where a float no longer tells which integer was written.
+inline bool IsWhole(double number) {
+  return std::abs(number) <= 0x1p53 && std::trunc(number) == number;
+}
+
 // For a file's integers: the library's own get<T>() casts any number or boolean, whether it fits
 // or not. A whole number may be written as a float. Throws JsonIntegerError.
 template <std::integral T>
@@ -27,8 +32,9 @@ T IntegerOf(const nlohmann::json& value) {
     if (std::in_range<T>(value.get<uint64_t>())) return value.get<T>();
   } else if (value.is_number()) {
     const auto number = value.get<double>();
-    const bool whole = std::abs(number) <= 0x1p53 && std::trunc(number) == number;
-    if (whole && std::in_range<T>(static_cast<int64_t>(number))) return static_cast<T>(number);
+    if (IsWhole(number) && std::in_range<T>(static_cast<int64_t>(number))) {
+      return static_cast<T>(number);
+    }
   }
   throw JsonIntegerError(fmt::format("{} is not a whole number from {} to {}",
                                      value.is_number() ? value.dump() : value.type_name(),

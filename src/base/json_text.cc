@@ -2,19 +2,17 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
 #include <cstdint>
 #include <nlohmann/json.hpp>
 #include <string>
 
 #include "base/errors.h"
+#include "base/json_integer.h"
 
 namespace waybill {
 namespace {
 
-// The library copies and prints a value by recursion.
 void CheckDepth(std::string_view text) {
-  constexpr int kMaxDepth = 128;
   int depth = 0;
   bool in_string = false;
   for (size_t at = 0; at < text.size() && depth >= 0; ++at) {
@@ -24,8 +22,8 @@ void CheckDepth(std::string_view text) {
       at += byte == '\\';
     } else if (byte == ']' || byte == '}') {
       --depth;
-    } else if ((byte == '[' || byte == '{') && ++depth > kMaxDepth) {
-      throw Error(fmt::format("it is nested over {} deep", kMaxDepth));
+    } else if ((byte == '[' || byte == '{') && ++depth > kMaxJsonDepth) {
+      throw Error(fmt::format("it is nested over {} deep", kMaxJsonDepth));
     }
   }
 }
@@ -81,9 +79,7 @@ nlohmann::json ParseJsonFlag(std::string_view flag, std::string_view text,
   }
   for (nlohmann::json& value : json) {
     const double number = value.is_number_float() ? value.get<double>() : -1;
-    if (number >= 0 && number <= 0x1p53 && std::trunc(number) == number) {
-      value = static_cast<uint64_t>(number);
-    }
+    if (number >= 0 && IsWhole(number)) value = static_cast<uint64_t>(number);
   }
   return json;
 }

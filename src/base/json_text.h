@@ -7,6 +7,9 @@
 
 namespace waybill {
 
+// Of any JSON that is read, since the library copies and prints a value by recursion.
+constexpr int kMaxJsonDepth = 128;
+
 // Throws Error, which tells where and what the fault is. It quotes nothing, which could be secret.
 nlohmann::json ParseJson(std::string_view text);
 

@@ -11,11 +11,11 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 
 namespace waybill {
 namespace {
 
-constexpr size_t kMaxDepth = 128;
 constexpr size_t kMaxValues = size_t{1} << 26;
 // Keys, strings, lists and objects, each of which takes several times the memory of a number.
 constexpr size_t kMaxParts = size_t{1} << 22;
@@ -94,7 +94,7 @@ class Builder final : public Json::json_sax_t {
 
   bool Open() {
     CountPart();
-    if (open_.size() == kMaxDepth) Refuse(fmt::format("is nested over {} deep", kMaxDepth));
+    if (open_.size() == kMaxJsonDepth) Refuse(fmt::format("is nested over {} deep", kMaxJsonDepth));
     open_.emplace_back();
     return true;
   }
