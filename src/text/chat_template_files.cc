@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/files.h"
 #include "base/presence.h"
+#include "text/settings_files.h"
 
 namespace waybill {
 namespace {
@@ -16,10 +17,6 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
 constexpr const char* kConfigFile = "tokenizer_config.json";
-
-Json ReadJsonIfPresent(const fs::path& path) {
-  return IsPresent(path) ? ReadJsonFile(path) : Json::object();
-}
 
 std::optional<TemplateSource> ReadIfPresent(const fs::path& path) {
   if (!IsPresent(path)) return std::nullopt;
@@ -54,8 +51,7 @@ TemplateSources ReadFromConfig(const fs::path& path) {
 void AddTokens(const Json& object, std::map<std::string, std::string>& tokens) {
   for (const auto& [name, token] : object.items()) {
     if (!name.ends_with("_token")) continue;
-    if (token.is_string()) tokens[name] = token;
-    if (HasString(token, "content")) tokens[name] = token["content"];
+    if (const std::optional<std::string> text = TokenText(token)) tokens[name] = *text;
   }
 }
 

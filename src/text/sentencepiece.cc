@@ -13,8 +13,8 @@
 #include "base/errors.h"
 #include "base/files.h"
 #include "base/json_integer.h"
-#include "base/presence.h"
 #include "text/bpe/byte_spelling.h"
+#include "text/settings_files.h"
 #include "text/utf8.h"
 
 namespace waybill {
@@ -26,10 +26,6 @@ using sentencepiece::SentencePieceProcessor;
 
 constexpr std::string_view kSpaceMark = "▁";
 
-Json ReadIfPresent(const fs::path& path) {
-  return IsPresent(path) ? ReadJsonFile(path) : Json::object();
-}
-
 std::shared_ptr<const SentencePieceProcessor> LoadModel(const fs::path& path) {
   const std::string bytes = ReadTextFile(path);
   auto model = std::make_shared<SentencePieceProcessor>();
@@ -37,11 +33,7 @@ std::shared_ptr<const SentencePieceProcessor> LoadModel(const fs::path& path) {
   throw FileError(fmt::format("{} is not a SentencePiece model; download it again", path.string()));
 }
 
-// A token is named by its text, or by an object that holds the text.
-std::string ContentOf(const Json& token) {
-  const Json& content = token.is_object() && token.contains("content") ? token["content"] : token;
-  return content.is_string() ? content.get<std::string>() : "";
-}
+std::string ContentOf(const Json& token) { return TokenText(token).value_or(""); }
 
 class Reader {
  public:
@@ -126,9 +118,9 @@ class Reader {
 
 bpe::Pipeline ReadSentencePiece(const fs::path& folder) {
   Reader reader(folder / "tokenizer.model");
-  const Json added = ReadIfPresent(folder / "added_tokens.json");
-  const Json config = ReadIfPresent(folder / "tokenizer_config.json");
-  const Json special = ReadIfPresent(folder / "special_tokens_map.json");
+  const Json added = ReadJsonIfPresent(folder / "added_tokens.json");
+  const Json config = ReadJsonIfPresent(folder / "tokenizer_config.json");
+  const Json special = ReadJsonIfPresent(folder / "special_tokens_map.json");
   try {
     return std::move(reader).Read(added, config, special);
   } catch (const std::exception& error) {

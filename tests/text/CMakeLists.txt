@@ -4,4 +4,5 @@ target_link_libraries(tokenizer_driver PRIVATE waybill_text)
 add_executable(reply_parser_driver reply_parser_driver.cc)
 target_link_libraries(reply_parser_driver PRIVATE waybill_text)
 
-include(jinja.cmake OPTIONAL)
+add_executable(chat_template_driver chat_template_driver.cc)
+target_link_libraries(chat_template_driver PRIVATE waybill_text)

@@ -10,9 +10,9 @@
 #include "base/errors.h"
 #include "base/files.h"
 #include "base/json_integer.h"
-#include "base/presence.h"
 #include "text/bpe/byte_spelling.h"
 #include "text/bpe/nfc.h"
+#include "text/settings_files.h"
 
 namespace waybill::bpe {
 namespace {
@@ -304,11 +304,7 @@ class Reader {
 
 // Empty if there is none.
 std::string ReadEosToken(const std::filesystem::path& path) {
-  if (!IsPresent(path)) return {};
-  const Json config = ReadJsonFile(path);
-  const Json& token = Optional(config, "eos_token");
-  const Json& content = token.is_object() ? Optional(token, "content") : token;
-  return content.is_string() ? Text(content) : std::string();
+  return TokenText(ReadJsonIfPresent(path)["eos_token"]).value_or("");
 }
 
 }  // namespace

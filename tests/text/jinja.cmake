@@ -1,2 +1,0 @@
-add_executable(chat_template_driver chat_template_driver.cc)
-target_link_libraries(chat_template_driver PRIVATE waybill_text)
