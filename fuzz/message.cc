@@ -20,7 +20,7 @@ void CheckMessage(std::string_view bytes) {
 
 void Run(std::string_view input) {
   constexpr std::array kChecks = {CheckMessage<Order>,
-                                  CheckMessage<Report>,
+                                  CheckMessage<RankReport>,
                                   CheckMessage<control::Command>,
                                   CheckMessage<control::Outcome>,
                                   CheckMessage<RankCommand>,

@@ -58,7 +58,7 @@ class Front final : public Engine {
         expert_tokens_(group_->ranks(), own_->ExpertTokens()),
         reports_(group_->Subscribe(Topic::kReport,
                                    [this](int from, const std::string& text) {
-                                     Absorb(from, wire::Decode<Report>(text));
+                                     Absorb(from, wire::Decode<RankReport>(text));
                                    })),
         failure_(group_->Subscribe(Topic::kFailed,
                                    [this](int, const std::string& cause) { EndAll(cause); })) {}
@@ -99,7 +99,7 @@ class Front final : public Engine {
   void Send(int rank, const Order& order) {
     group_->Send(rank, Topic::kOrder, wire::Encode(order));
   }
-  void Absorb(int from, Report report);
+  void Absorb(int from, RankReport report);
   void Deliver(Update update);
   void EndAll(const std::string& cause);
 
@@ -173,7 +173,7 @@ std::vector<int64_t> Front::ExpertTokens() const {
   return sum;
 }
 
-void Front::Absorb(int from, Report report) {
+void Front::Absorb(int from, RankReport report) {
   {
     const std::lock_guard lock(mutex_);
     stats_[from] = report.stats;

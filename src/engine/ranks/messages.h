@@ -18,7 +18,7 @@ struct Order {
   std::optional<Request> request;
 };
 
-struct Report {
+struct RankReport {
   std::vector<Update> updates;
   EngineStats stats;                   // No older than the updates.
   std::vector<int64_t> expert_tokens;  // Empty if there is no news of them.

@@ -74,7 +74,7 @@ void RankService::RunThread() try {
     outbox_->wake.wait_until(lock, due,
                              [this] { return outbox_->closed || !outbox_->updates.empty(); });
     if (outbox_->closed) return;
-    Report report{.updates = std::exchange(outbox_->updates, {})};
+    RankReport report{.updates = std::exchange(outbox_->updates, {})};
     lock.unlock();
     Forget(report.updates);
     report.stats = engine_.Stats();
