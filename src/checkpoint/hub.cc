@@ -25,6 +25,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kConfig = "config.json";
+constexpr const char* kWhole = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr std::string_view kDraftFolder = "mtp/";  // Where -Paddle has the draft layer.
 constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";
@@ -54,15 +55,12 @@ bool IsPlainPath(std::string_view path, int max_parts) {
          IsPlainPath(path.substr(slash + 1), max_parts - 1);
 }
 
-// The safetensors files that make up the model, given the names of all files at its top. Where
-// those include an index, it must be in `snapshot`.
+// The files that OpenCheckpoint() would read, given the names of all files at the model's top.
+// Where those include an index, it must be in `snapshot`.
 std::set<std::string> WeightFiles(const fs::path& snapshot, const std::set<std::string>& files) {
   std::set<std::string> weights;
   if (!files.contains(kIndex)) {
-    if (files.contains("model.safetensors")) return {"model.safetensors"};
-    for (const std::string& file : files) {
-      if (file.ends_with(".safetensors")) weights.insert(file);
-    }
+    if (files.contains(kWhole)) weights.insert(kWhole);
     return weights;
   }
   nlohmann::json index = ReadJsonFile(snapshot / kIndex);
@@ -85,10 +83,7 @@ bool IsComplete(const fs::path& snapshot, bool with_weights) {
     if (entry.exists()) files.insert(entry.path().filename());
   }
   const std::set<std::string> weights = WeightFiles(snapshot, files);
-  // A shard, unlike a whole model, is of no use without its index.
-  const bool lacks_index = !files.contains(kIndex) && !weights.empty() &&
-                           weights.begin()->find("-of-") != std::string::npos;
-  return !weights.empty() && !lacks_index && std::ranges::includes(files, weights);
+  return !weights.empty() && std::ranges::includes(files, weights);
 }
 
 struct Listing {
@@ -176,7 +171,7 @@ class Resolver {
     if (options_.weights) {
       if (listing.files.contains(kIndex)) Fetch(listing.commit, kIndex);
       const std::set<std::string> weights = WeightFiles(snapshot, listing.files);
-      if (weights.empty()) ThrowLacks("safetensors weights");
+      if (weights.empty()) ThrowLacks(fmt::format("weights in {} or {}", kWhole, kIndex));
       for (const std::string& file : listing.draft_files) Fetch(listing.commit, file);
       for (const std::string& file : weights) Fetch(listing.commit, file);
     }

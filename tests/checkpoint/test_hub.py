@@ -182,6 +182,17 @@ def test_dummy_weights_need_no_shards(hub):
     assert_refused(hub.generate(HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE")
 
 
+def test_weights_that_could_not_be_loaded_are_refused_before_they_are_downloaded(hub):
+    del hub.files[INDEX]
+    assert_refused(hub.generate(), NAME, INDEX)
+    assert sorted(hub.snapshot()) == sorted(SMALL)
+
+    hub.files["model.safetensors"] = (EMBEDDED_MODEL / "model.safetensors").read_bytes()
+    assert_answers(hub.generate())
+    assert sorted(hub.snapshot()) == sorted([*SMALL, "model.safetensors"])
+    assert_answers(hub.generate(HF_HUB_OFFLINE="1"))
+
+
 def test_huggingface_hub_reads_our_cache(hub):
     assert_answers(hub.generate())
     script = f"""from huggingface_hub import scan_cache_dir, snapshot_download
