@@ -145,6 +145,7 @@ class TableMaker {
                 {router.weights, 0, group}, DummyMatrix(router.weights, kReadGain));
       table_.tensors.back().transposed = transposed;
     }
+    if (!router.bias) return;
     if (groups == 1) return AddVector(moe_names_.router_bias, router.bias, {});
     const size_t first_slot = table_.slots.size();
     for (int group = 0; group < groups; ++group) {

@@ -101,6 +101,23 @@ def test_baidus_config_and_names_give_the_same_bits(tiny, device, tmp_path):
     assert_same_bits(roll_out_with_images(tmp_path, tmp_path, "--device", device), expected)
 
 
+def test_routers_have_no_bias_without_moe_use_aux_free(tiny, device, tmp_path):
+    tensors = load_file(tiny[1] / "model.safetensors")
+    zeros = {name: torch.zeros_like(t) for name, t in tensors.items() if "moe_statics" in name}
+    others = {name: t for name, t in tensors.items() if name not in zeros}
+
+    def roll_out(name, tensors, biased):
+        folder = tmp_path / name
+        folder.mkdir()
+        save_file(tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(BAIDU | {"moe_use_aux_free": biased}))
+        return roll_out_with_images(folder, folder, "--device", device)
+
+    expected = roll_out("zeroed", others | zeros, biased=True)
+    assert_same_bits(roll_out("unused", tensors, biased=False), expected)
+    assert_same_bits(roll_out("absent", others, biased=False), expected)
+
+
 def test_a_quantized_checkpoint_gives_the_bits_of_quantizing_at_load(tiny, device, tmp_path):
     _, folder, _ = tiny
     flags, out = ("--device", device, "--quantization", "w4afp8"), tmp_path / "out"
