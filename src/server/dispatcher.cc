@@ -50,16 +50,7 @@ HttpService Dispatcher::Service(bool monitoring_only) {
                      monitoring_only);
           },
       .refuse = [](int status,
-                   const std::string& message) { return Failure{status, message}.ToResponse(); },
-      .must_listen = [this, monitoring_only] { return monitoring_only || IsSuspended(); }};
-}
-
-// No request ends meanwhile, so the call that resumes would never get its turn.
-bool Dispatcher::IsSuspended() const {
-  const Backend* backend = backend_;
-  if (backend == nullptr) return false;
-  const control::State state = backend->engine->state();
-  return state.paused || state.released.weights || state.released.cache;
+                   const std::string& message) { return Failure{status, message}.ToResponse(); }};
 }
 
 void Dispatcher::Open(Backend& backend) {
@@ -88,8 +79,7 @@ void Dispatcher::Dispatch(Call call, bool monitoring_only) {
   if (!route) return refuse(NoRoute(call.request, monitoring_only));
   if (closed_) return refuse(ShuttingDown());
   if (kind == RouteKind::kApi && call.request.surplus) {
-    return refuse(
-        {429, "every connection is taken; try again later, or raise the server's ulimit -n"});
+    return refuse({429, std::string(kNoConnectionLeft)});
   }
   WorkerPool& workers = kind == RouteKind::kControl ? control_workers_ : workers_;
   if (workers.backlog() >= kMaxBacklog) {

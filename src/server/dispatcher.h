@@ -26,7 +26,6 @@ class Dispatcher {
   void Close();
 
  private:
-  bool IsSuspended() const;
   void Dispatch(Call call, bool monitoring_only);
   std::optional<Failure> CheckAccess(const HttpRequest& request, RouteKind kind) const;
   void Run(const Route& route, const Call& call);

@@ -1,5 +1,4 @@
 import json
-import re
 import resource
 import socket
 import time
@@ -8,6 +7,7 @@ from http.client import HTTPResponse
 
 import httpx
 import pytest
+from dialects import ROUTES, read_choices, request_body
 from harness.server import serve
 from server.calls import (
     COMPLETIONS,
@@ -26,6 +26,7 @@ from server.calls import (
 )
 
 SHORT = {"prompt": PROMPT, "max_tokens": 2, "temperature": 0}
+PLACES = 128  # For requests, of 256 descriptors.
 
 
 def read_response(client: socket.socket) -> httpx.Response:
@@ -133,38 +134,64 @@ def test_a_client_that_does_not_read_holds_nothing_up_and_loses_nothing(server):
     assert [token for piece in pieces for token in piece["token_ids"]] == expected
 
 
-def test_more_clients_than_descriptors_are_all_served():
+@pytest.fixture
+def crowd():
+    """Opens a connection to a server that has 256 descriptors, and sends it a message."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with launch("--threads", 1, max_files=256) as server, ExitStack() as stack:
-        for _ in range(130):  # They take every place, and never speak.
-            stack.enter_context(connect(server))
-        clients = []
-        for _ in range(1000):  # Each speaks at once, or it could be taken for idle too.
-            clients.append(stack.enter_context(connect(server)))
-            clients[-1].sendall(raw_post(COMPLETIONS, SHORT))
-        assert {text_of(read_response(client)) for client in clients} == {"The sum"}
-        assert server.http.get("/health").status_code == 200
+        server.wait_until_healthy()
+
+        def send(message: bytes = b"") -> socket.socket:
+            client = stack.enter_context(connect(server))
+            client.sendall(message)
+            return client
+
+        yield send
 
 
-def test_with_every_descriptor_taken_health_answers_and_a_pause_can_end():
-    flags = ["--threads", 1, "--metrics-port", 0]
-    with launch(*flags, max_files=256) as server, ExitStack() as stack:
-        server.post("/pause_generation")
-        clients = []
-        for _ in range(300):
-            clients.append(stack.enter_context(connect(server)))
-            clients[-1].sendall(raw_post(COMPLETIONS, SHORT))
-        with connect(server) as trainer:
-            trainer.sendall(raw_post("/continue_generation", {}))
-            assert read_response(trainer).status_code == 200
-        assert {read_response(client).status_code for client in clients} == {200, 429}
-        stack.close()
+def test_more_clients_than_descriptors_are_served_or_told_to_retry(crowd):
+    def ask(route):
+        return crowd(raw_post(route, request_body(route, [5], max_tokens=2, temperature=0)))
 
-        for _ in range(300):
-            stack.enter_context(connect(server)).sendall(raw_post(COMPLETIONS, ENDLESS))
-        second_port = re.search(r"metrics are also at (\S+)/metrics", server.log)[1]
-        assert server.http.get(f"{second_port}/health").status_code == 200
+    left = [ROUTES[i % 4] for i in range(1000)]
+    outputs = []
+    while left:
+        clients, left = [(route, ask(route)) for route in left], []
+        served = len(outputs)
+        for route, client in clients:
+            with client:
+                response = read_response(client)
+            if response.status_code == 200:
+                outputs += [choice.tokens for choice in read_choices(route, response.content)]
+            else:
+                assert "ulimit -n" in error_of(response, 429)["message"]
+                left.append(route)
+        assert len(outputs) - served >= min(len(clients), PLACES)
+    assert outputs == [outputs[0]] * 1000
+
+
+def test_idle_connections_make_way_and_cost_no_request_its_place(crowd):
+    silent = [crowd() for _ in range(200)]
+    clients = [crowd(raw_post(COMPLETIONS, SHORT)) for _ in range(PLACES)]
+    assert {text_of(read_response(client)) for client in clients} == {"The sum"}
+    error_of(read_response(silent[0]), 429)
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_health_answers_within_a_second_behind_a_thousand_clients(crowd, silent):
+    for _ in range(1000):
+        crowd(b"" if silent else raw_post(COMPLETIONS, ENDLESS | {"n": 8}))
+    start = time.monotonic()
+    assert read_response(crowd(b"GET /health HTTP/1.1\r\n\r\n")).status_code == 200
+    assert time.monotonic() - start < 1
+
+
+def test_with_every_descriptor_taken_a_pause_can_end(crowd):
+    assert read_response(crowd(raw_post("/pause_generation", {}))).status_code == 200
+    clients = [crowd(raw_post(COMPLETIONS, SHORT)) for _ in range(300)]
+    assert read_response(crowd(raw_post("/continue_generation", {}))).status_code == 200
+    assert {read_response(client).status_code for client in clients} == {200, 429}
 
 
 def test_a_pooled_connection_outlasts_the_five_seconds_of_other_servers(server):

@@ -1,6 +1,8 @@
 #include "server/http/connection.h"
 
 #include <fmt/format.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -146,6 +148,16 @@ std::string PeerOf(const tcp::socket& socket) {
   return gone ? "" : peer.address().to_string();
 }
 
+// If nothing waits to be read, the time since the client last sent something, or connected.
+std::chrono::milliseconds SilenceOf(tcp::socket& socket) {
+  error_code gone;
+  if (socket.available(gone) > 0) return {};
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket.native_handle(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return std::chrono::milliseconds(info.tcpi_last_data_recv);
+}
+
 // How one answer is delimited on the wire.
 struct Framing {
   bool keep_alive = false;
@@ -171,46 +183,62 @@ std::string FormatHead(const Piece& piece, const Framing& framing) {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, const HttpService& service, Connections& all)
-      : socket_(std::move(socket)),
-        peer_(PeerOf(socket_)),
-        surplus_(all.full() && service.must_listen()),
-        service_(service),
-        all_(all) {
-    all_.open_.insert(this);
+      : socket_(std::move(socket)), peer_(PeerOf(socket_)), service_(service), all_(all) {
+    // Time in the backlog counts, or each batch of silent clients would hold up the next anew.
+    all_.idle_since_[this] = Clock::now() - SilenceOf(socket_);
+    ++all_.open_;
   }
-  ~Connection() { all_.open_.erase(this); }
+
+  ~Connection() {
+    all_.idle_since_.erase(this);
+    --all_.open_;
+  }
 
   static awaitable<void> Run(std::shared_ptr<Connection> self) {
-    while (co_await self->ServeOne()) {
-    }
+    while (co_await self->ServeOne()) self->MarkIdle();
     self->Close();
   }
 
-  void CloseIfIdleSince(Clock::time_point time) {
-    if (!idle_since_ || *idle_since_ > time) return;
+  bool has_unread_input() const {
     error_code ignored;
-    if (socket_.available(ignored) == 0) Close();  // Else a request has come and is not yet read.
+    return socket_.available(ignored) > 0;
+  }
+
+  // A request may be on its way, and its client must learn that it can send it again.
+  void Evict() {
+    const Piece piece{service_.refuse(429, std::string(kNoConnectionLeft))};
+    const std::string reply = FormatHead(piece, Framing()) + piece.response.body;
+    send(socket_.native_handle(), reply.data(), reply.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    Close();
+  }
+
+  void Close() {
+    error_code ignored;
+    std::ignore = socket_.close(ignored);
   }
 
  private:
+  void MarkIdle() { all_.idle_since_[this] = Clock::now(); }
+
   // Returns whether the connection can take another request.
   awaitable<bool> ServeOne() {
     Parser parser;
     parser.header_limit(kMaxHeaderBytes);
     parser.body_limit(all_.max_body_bytes_);
-    idle_since_ = Clock::now();
     if (const error_code error = co_await Read(parser)) {
       if (error != http::error::end_of_stream) co_await Refuse(error);
       co_return false;
     }
-    idle_since_.reset();
+    if (!socket_.is_open()) co_return false;  // It was closed as idle while its read completed.
+    const bool surplus = all_.open_requests() >= all_.room_.capacity;
+    all_.idle_since_.erase(this);
     const bool modern = parser.get().version() >= 11;
-    const Framing framing{.keep_alive = modern && parser.keep_alive() && !surplus_,
+    const Framing framing{.keep_alive = modern && parser.keep_alive(),
                           .chunked = modern,
                           .head_only = parser.get().method() == http::verb::head};
     const auto exchange = std::make_shared<Exchange>(socket_.get_executor());
     WatchForHangUp(exchange);
-    service_.handle(ToRequest(parser.release(), peer_, surplus_), exchange);
+    service_.handle(ToRequest(parser.release(), peer_, surplus), exchange);
     co_return co_await Answer(*exchange, framing);
   }
 
@@ -222,8 +250,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (buffer_.size() > 0) buffer_.consume(parser.put(buffer_.data(), error));
       if (error == http::error::need_more) {
         if (buffer_.size() > kMaxUnparsedBytes) co_return http::error::buffer_overflow;
+        const bool had_nothing = !parser.got_some();
         if (!co_await Receive()) co_return http::error::end_of_stream;
-        if (had_header) idle_since_ = Clock::now();
+        if (had_nothing || had_header) MarkIdle();
       } else if (error) {
         co_return error;
       } else if (!had_header && parser.is_header_done() &&
@@ -310,18 +339,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     });
   }
 
-  void Close() {
-    error_code ignored;
-    std::ignore = socket_.close(ignored);
-  }
-
   tcp::socket socket_;
   const std::string peer_;
-  const bool surplus_;
   const HttpService& service_;
   Connections& all_;
   boost::beast::flat_buffer buffer_;
-  std::optional<Clock::time_point> idle_since_;  // Set while it waits for its client.
 };
 
 void Connections::Serve(tcp::socket socket, const HttpService& service) {
@@ -334,9 +356,17 @@ void Connections::Serve(tcp::socket socket, const HttpService& service) {
                  asio::detached);
 }
 
-void Connections::CloseIdle(std::chrono::milliseconds duration) {
+void Connections::CloseIdle() {
+  for (const auto& [connection, since] : idle_since_) {
+    if (!connection->has_unread_input()) connection->Close();
+  }
+}
+
+void Connections::EvictIdle(std::chrono::milliseconds duration) {
   const Clock::time_point time = Clock::now() - duration;
-  for (Connection* connection : open_) connection->CloseIfIdleSince(time);
+  for (const auto& [connection, since] : idle_since_) {
+    if (since <= time && !connection->has_unread_input()) connection->Evict();
+  }
 }
 
 }  // namespace waybill

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "server/http/message.h"
 
@@ -15,7 +15,7 @@ class Connection;
 // The open connections of one server. Only its I/O thread may touch it.
 class Connections {
  public:
-  // Beyond `capacity` there is room for a `surplus`, each of which gets one answer.
+  // Up to `capacity` requests may stay open. A `surplus` of connections lets others be answered.
   struct Room {
     size_t capacity = 0;
     size_t surplus = 0;
@@ -26,19 +26,25 @@ class Connections {
   // Answers the socket's requests, one at a time, until it closes. `service` must last as long.
   void Serve(boost::asio::ip::tcp::socket socket, const HttpService& service);
 
-  // Closes those that have waited for a request for at least `duration`.
-  void CloseIdle(std::chrono::milliseconds duration);
+  // Closes those that are waiting for a request.
+  void CloseIdle();
+  // Likewise, with a 429, but only those that have waited for at least `duration`.
+  void EvictIdle(std::chrono::milliseconds duration);
 
-  bool empty() const { return open_.empty(); }
-  bool full() const { return open_.size() >= room_.capacity; }
-  bool overfull() const { return open_.size() >= room_.capacity + room_.surplus; }
+  bool empty() const { return open_ == 0; }
+  bool full() const { return open_ >= room_.capacity; }
+  bool overfull() const { return open_ >= room_.capacity + room_.surplus; }
 
  private:
   friend class Connection;
 
+  size_t open_requests() const { return open_ - idle_since_.size(); }
+
   Room room_;
   uint64_t max_body_bytes_;
-  std::unordered_set<Connection*> open_;
+  size_t open_ = 0;
+  // Of those that wait for their client.
+  std::unordered_map<Connection*, std::chrono::steady_clock::time_point> idle_since_;
 };
 
 }  // namespace waybill

@@ -28,9 +28,10 @@ using Clock = std::chrono::steady_clock;
 // The kernel cuts it to net.core.somaxconn. The library's default is 128 with older C headers, and
 // a client that finds no room tries again only after a second.
 constexpr int kBacklog = 65535;
-constexpr std::chrono::milliseconds kRetryInterval(10);
-// When descriptors run short, a connection that has been idle for this long makes way.
-constexpr std::chrono::seconds kIdleWhenFull(2);
+constexpr std::chrono::milliseconds kRetryInterval(1);
+// When descriptors have run out, a connection that has been idle for this long makes way. It is
+// also the longest that silent clients can hold up a health check.
+constexpr std::chrono::milliseconds kIdleWhenFull(500);
 
 // How many connections may be open, with descriptors to spare for checkpoints and traces.
 Connections::Room RaiseFileLimit() {
@@ -117,10 +118,7 @@ class HttpServer::Impl {
  private:
   void Accept(Listener& listener) {
     if (!listener.acceptor.is_open()) return;
-    if (connections_.full()) {
-      if (connections_.overfull() || !listener.service.must_listen()) return AcceptLater(listener);
-      connections_.CloseIdle(kIdleWhenFull);
-    }
+    if (connections_.overfull()) return AcceptLater(listener);
     listener.acceptor.async_accept([this, &listener](error_code error, tcp::socket socket) {
       if (error) return AcceptLater(listener);
       connections_.Serve(std::move(socket), listener.service);
@@ -128,14 +126,17 @@ class HttpServer::Impl {
     });
   }
 
+  // Once a client is waiting, makes room for it.
   void AcceptLater(Listener& listener) {
-    connections_.CloseIdle(kIdleWhenFull);
-    listener.pause.expires_after(kRetryInterval);
-    listener.pause.async_wait([this, &listener](error_code) { Accept(listener); });
+    listener.acceptor.async_wait(tcp::acceptor::wait_read, [this, &listener](error_code error) {
+      if (!error) connections_.EvictIdle(kIdleWhenFull);
+      listener.pause.expires_after(kRetryInterval);
+      listener.pause.async_wait([this, &listener](error_code) { Accept(listener); });
+    });
   }
 
   void StopWhenDone(Clock::time_point deadline) {
-    connections_.CloseIdle({});
+    connections_.CloseIdle();
     if (connections_.empty() || Clock::now() >= deadline) return context_.stop();
     stop_timer_.expires_after(kRetryInterval);
     stop_timer_.async_wait([this, deadline](error_code) { StopWhenDone(deadline); });

@@ -11,8 +11,8 @@
 namespace waybill {
 
 // HTTP/1.1 on one I/O thread of its own. Connections are kept alive for as long as descriptors
-// last; past that, new clients wait in the kernel's backlog while idle ones are closed for them,
-// unless their service must listen. It must outlive the responders that it hands out.
+// last; past that, idle ones are closed for new clients. Some descriptors are kept from requests
+// that stay, so a new client is always heard. It must outlive the responders that it hands out.
 class HttpServer {
  public:
   // Raises the process's limit on open files as far as it may.

@@ -10,6 +10,9 @@
 namespace waybill {
 
 constexpr std::string_view kJsonContentType = "application/json";
+// The message of a 429.
+constexpr std::string_view kNoConnectionLeft =
+    "every connection is taken; try again later, or raise the server's ulimit -n";
 
 struct HttpRequest {
   std::string method;
@@ -18,7 +21,7 @@ struct HttpRequest {
   std::string body;
   std::string query;     // As it was sent, without the "?".
   std::string peer;      // The client's address.
-  bool surplus = false;  // It came in beyond the limit on connections, and may not stay for long.
+  bool surplus = false;  // It is beyond the limit on open requests, and may not stay for long.
 };
 
 struct HttpResponse {
@@ -48,10 +51,8 @@ class Responder {
 // What a listener serves. The functions run on the I/O thread and must be brief.
 struct HttpService {
   std::function<void(HttpRequest, std::shared_ptr<Responder>)> handle;
-  // The reply to a message that cannot be read.
+  // The reply to a message that cannot be read, or that has not come.
   std::function<HttpResponse(int status, const std::string& message)> refuse;
-  // Whether new clients must be heard although every connection is taken.
-  std::function<bool()> must_listen;
 };
 
 }  // namespace waybill
