@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "base/files.h"
 #include "text/chat_template_files.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/error.h"
 #include "text/jinja/from_json.h"
 #include "text/jinja/object.h"
@@ -65,6 +66,7 @@ Value RaiseException(const Arguments& arguments) {
 // As Python's strftime on a time that has no zone.
 std::string FormatTime(std::string_view format, std::chrono::system_clock::time_point time) {
   const auto microseconds = time.time_since_epoch() / std::chrono::microseconds(1) % 1'000'000;
+  jinja::SpendOnItems(format.size());
   std::string c_format;
   for (size_t at = 0; at < format.size();) {
     const std::string_view part = format.substr(at, format[at] == '%' ? 2 : 1);
@@ -199,14 +201,16 @@ bool ChatTemplate::Mentions(std::string_view text) const {
 
 std::string ChatTemplate::Render(const Json& messages, const Json& tools,
                                  bool add_generation_prompt, const Json& variables) const {
-  Dict all = parts_->variables;
-  all.Set("messages", ReadField("messages", [&] { return ReadMessages(messages); }));
-  all.Set("tools", ReadField("tools", [&] { return ReadTools(tools); }));
-  all.Set("add_generation_prompt", Value(add_generation_prompt));
-  const Value extra = ReadField("chat_template_kwargs", [&] { return ReadVariables(variables); });
-  for (const auto& [name, value] : extra.dict()) all.Set(name, value);
   const bool use_tools = !tools.is_null() && parts_->tool_use;
+  jinja::Budget budget;
   try {
+    Dict all = parts_->variables;
+    all.Set("messages", ReadField("messages", [&] { return ReadMessages(messages); }));
+    all.Set("tools", ReadField("tools", [&] { return ReadTools(tools); }));
+    all.Set("add_generation_prompt", Value(add_generation_prompt));
+    const Value extra = ReadField("chat_template_kwargs", [&] { return ReadVariables(variables); });
+    for (const auto& [name, value] : extra.dict()) all.Set(name, value);
+    budget.FitToInput();
     return jinja::Render(use_tools ? *parts_->tool_use : parts_->standard, all);
   } catch (const TemplateError& error) {
     throw RequestError("messages",

@@ -139,6 +139,15 @@ def test_a_long_conversation_stays_within_the_limits():
         assert render(flag=path, messages=messages)["text"].count("Hello") == 10_000
 
 
+def test_a_template_that_gathers_a_long_conversation_in_one_string_has_the_work_for_it():
+    flag = (
+        "{% set all = namespace(text='') %}{% for message in messages %}"
+        "{% set all.text = all.text + message.content|trim %}{% endfor %}{{ all.text }}"
+    )
+    messages = [say("user", "Hello" * 200)] * 2000
+    assert render(flag=flag, messages=messages)["text"].count("Hello") == 400_000
+
+
 SHOW = "{{ bos_token, eos_token, pad_token, image_token, add_bos_token, tools, documents }}"
 ADDED = {"__type": "AddedToken", "content": "</s>", "special": True}
 NAMED = [{"name": name, "template": name} for name in ["rag", "default", "tool_use"]]
@@ -217,6 +226,12 @@ def test_arguments_are_parsed_as_python_does(sent, parsed):
 
 
 ARGUMENTS = "messages[1].tool_calls[0].function.arguments"
+
+
+def test_arguments_are_bounded_as_they_are_parsed():
+    numbers = "[" + "0," * 10**6 + "0]"
+    answer = render(flag="{{ 1 }}", messages=calling("[" + ",".join([numbers] * 12) + "]"))
+    assert (answer["field"], "more than 512 MiB" in answer["error"]) == (ARGUMENTS, True)
 
 
 @pytest.mark.parametrize(

@@ -119,3 +119,45 @@ UNBOUNDED = {
 def test_a_runaway_template_ends_in_an_error(name):
     source, message = UNBOUNDED[name]
     assert message in render(flag=source)["error"]
+
+
+# Within the limits on one value and on steps, each would take from many seconds to years.
+LARGE = "{% set s, t, xs, twin = 'a' * 10**6, 'a' * 10**6, [0] * 10**5, namespace(x=1) %}"
+COSTLY = {
+    "expressions": repeating(
+        "{% for j in range(999) %}{{ '' if i" + " + 1" * 99 + " }}{% endfor %}"
+    ),
+    "doubled lists": "{% set a = namespace(x=1) %}{% for i in range(99) %}"
+    "{% set a.x, twin.x = [a.x, a.x], [twin.x, twin.x] %}{% endfor %}{{ a.x == twin.x }}",
+    "keys": "{{ range(100000)|unique|list|length }}",
+    "sum": "{{ ([[0] * 10] * 10**5)|sum(start=[])|length }}",
+    "search": "{{ (s * 2).rfind(s ~ 'b') }}",
+    "strip": "{{ s.strip('b' * 10**6 ~ 'a') }}",
+    **{
+        expression: repeating(f"{{% set a.x = {expression} %}}")
+        for expression in [
+            "s ~ i",
+            "s == t",
+            "s|length",
+            "s is upper",
+            "xs[1:]",
+            "1 in xs",
+            "xs|max",
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_the_work_of_a_rendering_is_bounded_in_all(name):
+    assert "too much work" in render(flag=LARGE + COSTLY[name])["error"]
+
+
+def test_the_values_that_live_at_once_are_bounded_in_all():
+    room_to_work = {"text": "a" * 10**6}
+    strings = "{{ range(99)|map('center', 10**7)|list|length }}"
+    arguments = "{% macro f() %}{{ f(*varargs) }}{% endmacro %}{{ f(*[0] * 10**6) }}"
+    for source in strings, arguments:
+        assert "more than 512 MiB" in render(flag=source, variables=room_to_work)["error"]
+    in_turn = "{% for i in range(999) %}{% set copy = text ~ i %}{% endfor %}"
+    assert render(flag=in_turn, variables=room_to_work) == {"text": ""}

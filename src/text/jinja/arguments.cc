@@ -32,6 +32,7 @@ Arguments Arguments::After(size_t count) const {
 }
 
 const Builtin* FindBuiltin(std::span<const Builtin> table, std::string_view name) {
+  SpendOnItems(2);
   const auto found = std::ranges::find(table, name, &Builtin::name);
   return found == table.end() ? nullptr : &*found;
 }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "text/jinja/value.h"
@@ -32,9 +34,11 @@ class Dict {
  private:
   size_t Place(const Value& key) const;
 
-  std::vector<Entry> entries_;
+  std::vector<Entry, BudgetAllocator<Entry>> entries_;
   // Views of the keys' own strings, which every copy of a key shares.
-  std::unordered_map<std::string_view, size_t> places_;
+  std::unordered_map<std::string_view, size_t, std::hash<std::string_view>, std::equal_to<>,
+                     BudgetAllocator<std::pair<const std::string_view, size_t>>>
+      places_;
 };
 
 // Throws TemplateError for what Python cannot hash.

@@ -25,6 +25,7 @@ class Evaluator {
   auto At(int line, const auto& work) {
     const int outer = std::exchange(line_, line);
     if (++depth_ > kMaxEvaluationDepth) Fail("calls nest more than {} deep", kMaxEvaluationDepth);
+    SpendOnItems(1);
     auto result = work();
     --depth_;
     line_ = outer;

@@ -140,6 +140,7 @@ const Value& Numbered(const Items& values, size_t number) {
 }  // namespace
 
 std::string FormatPercent(std::string_view format, const Value& values) {
+  SpendOnItems(format.size());
   const Items items = values.type() == Type::kTuple ? values.items() : Items{values};
   size_t used = 0;
   std::string out;
@@ -159,6 +160,7 @@ std::string FormatPercent(std::string_view format, const Value& values) {
 }
 
 std::string FormatBraces(std::string_view format, const Arguments& arguments) {
+  SpendOnItems(format.size());
   size_t next = 0;
   std::string out;
   for (size_t at = 0; (at = format.find_first_of("{}")) != std::string_view::npos;) {

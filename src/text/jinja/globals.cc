@@ -55,7 +55,7 @@ Globals::Globals() {
                  MakeFunction([](const Arguments& given) { return Value(MakeDict(given)); }));
   functions_.Set("namespace", MakeFunction([this](const Arguments& given) {
                    CheckItems(namespaces_.size() + 1);
-                   const auto made = namespaces_.emplace_back(std::make_shared<Namespace>());
+                   const auto made = namespaces_.emplace_back(MakeHeld<Namespace>());
                    made->attributes = MakeDict(given);
                    return Value(made);
                  }));

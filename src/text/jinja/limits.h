@@ -1,10 +1,12 @@
 // A template's variables come from clients, so its stack, its loops and each value are bounded.
+// budget.h bounds their sum.
 #pragma once
 
 #include <cstddef>
 #include <string>
 #include <string_view>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/error.h"
 
 namespace waybill::jinja {
@@ -31,6 +33,7 @@ inline void CheckValueDepth(size_t depth) {
 
 inline void Append(std::string& text, std::string_view more) {
   CheckStringBytes(text.size() + more.size());
+  SpendOnBytes(more.size());
   text += more;
 }
 

@@ -93,7 +93,7 @@ Value Find(const Value& self, const Arguments& arguments) {
   const Search search(self, arguments);
   const std::string_view text = search.window.string();
   const std::string& wanted = search.wanted.string();
-  const size_t at = From == Side::kLeft ? text.find(wanted) : text.rfind(wanted);
+  const size_t at = From == Side::kLeft ? FindText(text, wanted) : FindLastText(text, wanted);
   return at == kNowhere ? Value(-1) : Value(search.skipped + Length(text.substr(0, at)));
 }
 

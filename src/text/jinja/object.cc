@@ -27,7 +27,7 @@ class Function : public Object {
 Value Object::Call(const Arguments& /*arguments*/) { Fail("cannot call a {}", type_name()); }
 
 Value MakeFunction(std::function<Value(const Arguments&)> call, int depth) {
-  return Value(std::make_shared<Function>(std::move(call), depth));
+  return Value(MakeHeld<Function>(std::move(call), depth));
 }
 
 std::optional<Value> Namespace::Attribute(std::string_view name) {

@@ -132,6 +132,7 @@ Value Power(const Value& a, const Value& b) {
 Value Concatenate(const Value& a, const Value& b) { return Value(Str(a) + Str(b)); }
 
 std::partial_ordering Order(const Value& a, const Value& b) {
+  SpendOnItems(1);
   if (a.is_string() && b.is_string()) return a.string() <=> b.string();
   if (IsListOrTuple(a) && a.type() == b.type()) {
     const auto [left, right] = std::ranges::mismatch(a.items(), b.items());
@@ -150,7 +151,7 @@ Value Greater(const Value& a, const Value& b) { return Value(Order(a, b) > 0); }
 Value AtLeast(const Value& a, const Value& b) { return Value(Order(a, b) >= 0); }
 
 Value In(const Value& a, const Value& b) {
-  if (b.is_string()) return Value(b.string().find(a.string()) != std::string::npos);
+  if (b.is_string()) return Value(FindText(b.string(), a.string()) != std::string::npos);
   if (b.is_dict()) {
     RequireKey(a);
     return Value(b.dict().Find(a) != nullptr);

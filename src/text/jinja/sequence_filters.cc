@@ -22,6 +22,7 @@ Value NoItem() { return Value::Undefined("the sequence is empty"); }
 
 // Follows a path such as "function.name" or "calls.0"; None is the empty path.
 Value Follow(Value value, const Value& path, const Value& fallback = {}) {
+  SpendOnItems(1);
   if (path.is_none()) return value;
   const std::string steps = Str(path);
   for (const std::string_view step : Split(steps, ".", -1)) {

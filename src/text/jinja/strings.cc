@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "base/arithmetic.h"
 #include "text/jinja/limits.h"
@@ -59,7 +60,8 @@ std::string TitleOf(char32_t c) {
 }
 
 bool IsAmong(std::string_view character, Characters characters) {
-  return characters ? characters->find(character) != kNowhere : IsSpace(CodePoint(character));
+  SpendOnItems(1);
+  return characters ? FindText(*characters, character) != kNowhere : IsSpace(CodePoint(character));
 }
 
 // The bytes up to the first white space, or after the last.
@@ -67,7 +69,7 @@ size_t WordBytes(std::string_view text, bool from_right) {
   std::string_view rest = text;
   while (!rest.empty()) {
     const std::string_view character = from_right ? LastCharacter(rest) : FirstCharacter(rest);
-    if (IsSpace(CodePoint(character))) break;
+    if (IsAmong(character, {})) break;
     rest = rest.substr(from_right ? 0 : character.size(), rest.size() - character.size());
   }
   return text.size() - rest.size();
@@ -75,6 +77,7 @@ size_t WordBytes(std::string_view text, bool from_right) {
 
 void Push(std::vector<std::string_view>& parts, std::string_view part) {
   CheckItems(parts.size() + 1);
+  SpendOnItems(1);
   parts.push_back(part);
 }
 
@@ -87,6 +90,7 @@ size_t LineBreakBytes(std::string_view text) {
 }  // namespace
 
 std::u32string Decode(std::string_view text) {
+  SpendOnItems(text.size());
   std::u32string characters;
   for (; !text.empty(); text.remove_prefix(FirstCharacter(text).size())) {
     characters += CodePoint(text);
@@ -100,13 +104,37 @@ std::string Encode(char32_t character) {
   return {bytes.begin(), bytes.begin() + utf8proc_encode_char(character, bytes.data())};
 }
 
-size_t Length(std::string_view text) { return std::ranges::count_if(text, StartsCharacter); }
+size_t Length(std::string_view text) {
+  Spend(text.size());
+  return std::ranges::count_if(text, StartsCharacter);
+}
 
 size_t Offset(std::string_view text, size_t index) {
+  Spend(std::min(index, text.size()));
   for (size_t at = 0; at < text.size(); ++at) {
     if (StartsCharacter(text[at]) && index-- == 0) return at;
   }
   return text.size();
+}
+
+// Unlike the standard library's search, memmem() is linear for any text.
+size_t FindText(std::string_view text, std::string_view wanted, size_t from) {
+  if (wanted.empty()) return from;
+  if (wanted.size() > text.size() - from) return kNowhere;
+  const auto* found = static_cast<const char*>(
+      memmem(text.data() + from, text.size() - from, wanted.data(), wanted.size()));
+  Spend((found != nullptr ? found - text.data() : text.size()) - from + wanted.size());
+  return found != nullptr ? found - text.data() : kNowhere;
+}
+
+size_t FindLastText(std::string_view text, std::string_view wanted) {
+  if (wanted.size() > text.size()) return kNowhere;
+  for (size_t at = text.size() - wanted.size(); at != kNowhere; --at) {
+    const size_t matched = std::ranges::mismatch(wanted, text.substr(at)).in1 - wanted.begin();
+    Spend(2 + matched);
+    if (matched == wanted.size()) return at;
+  }
+  return kNowhere;
 }
 
 bool IsSpace(char32_t character) {
@@ -188,7 +216,8 @@ std::vector<std::string_view> Split(std::string_view text, Characters separator,
   std::vector<std::string_view> parts;
   for (;; --count) {
     if (!separator) text = StripLeft(text);
-    const size_t end = separator ? text.find(*separator) : WordBytes(text, /*from_right=*/false);
+    const size_t end =
+        separator ? FindText(text, *separator) : WordBytes(text, /*from_right=*/false);
     if (count == 0 || end >= text.size()) break;
     Push(parts, text.substr(0, end));
     text.remove_prefix(end + separator.value_or("").size());
@@ -203,8 +232,8 @@ std::vector<std::string_view> SplitRight(std::string_view text, Characters separ
   std::vector<std::string_view> parts;
   for (;; --count) {
     if (!separator) text = StripRight(text);
-    const size_t at =
-        separator ? text.rfind(*separator) : text.size() - WordBytes(text, /*from_right=*/true);
+    const size_t at = separator ? FindLastText(text, *separator)
+                                : text.size() - WordBytes(text, /*from_right=*/true);
     if (count == 0 || at == (separator ? kNowhere : 0)) break;
     Push(parts, text.substr(at + separator.value_or("").size()));
     text = text.substr(0, at);
@@ -232,12 +261,13 @@ std::vector<std::string_view> SplitLines(std::string_view text, bool keep_ends) 
 std::string Replace(std::string_view text, std::string_view from, std::string_view to,
                     int64_t count) {
   std::string result;
-  for (size_t at = text.find(from); count != 0 && at != kNowhere; --count) {
+  for (size_t at = FindText(text, from); count != 0 && at != kNowhere; --count) {
     Append(result, text.substr(0, at));
     Append(result, to);
     text.remove_prefix(at + from.size());
     // The empty string occurs once after each character.
-    at = text.empty() ? kNowhere : text.find(from, from.empty() ? FirstCharacter(text).size() : 0);
+    at = text.empty() ? kNowhere
+                      : FindText(text, from, from.empty() ? FirstCharacter(text).size() : 0);
   }
   Append(result, text);
   return result;
@@ -247,6 +277,7 @@ std::string Repeat(std::string_view text, int64_t count) {
   if (count <= 0) return "";
   const size_t bytes = CheckedProduct(text.size(), count).value_or(SIZE_MAX);
   CheckStringBytes(bytes);
+  SpendOnBytes(bytes);
   std::string result(text);
   result.reserve(bytes);
   while (result.size() < bytes) result.append(result, 0, bytes - result.size());

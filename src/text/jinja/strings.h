@@ -18,6 +18,10 @@ size_t Length(std::string_view text);
 // The bytes before the character at `index`; all of them if there is none.
 size_t Offset(std::string_view text, size_t index);
 
+// The byte at which the first or last `wanted` starts, or npos.
+size_t FindText(std::string_view text, std::string_view wanted, size_t from = 0);
+size_t FindLastText(std::string_view text, std::string_view wanted);
+
 bool IsSpace(char32_t character);
 bool IsLetter(char32_t character);
 bool IsDigit(char32_t character);

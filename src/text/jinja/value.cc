@@ -27,19 +27,17 @@ Value::Value(double number) : data_(number), type_(Type::kFloat) {}
 Value::Value(std::string_view text) : Value(std::string(text)) {}
 Value::Value(const char* text) : Value(std::string(text)) {}
 
-Value::Value(std::string text)
-    : data_(std::make_shared<const std::string>(std::move(text))), type_(Type::kString) {
-  CheckStringBytes(string().size());
+Value::Value(std::string text) : data_(MakeHeldText(std::move(text))), type_(Type::kString) {
+  CheckStringBytes(std::get<Text>(data_)->size());
 }
 
-Value::Value(Items list, Type type) : data_(std::make_shared<Items>(std::move(list))), type_(type) {
+Value::Value(Items list, Type type) : data_(MakeHeld<Items>(std::move(list))), type_(type) {
   CheckItems(items().size());
   for (const Value& item : items()) depth_ = std::max(depth_, item.depth_);
   CheckValueDepth(++depth_);
 }
 
-Value::Value(Dict entries)
-    : data_(std::make_shared<const Dict>(std::move(entries))), type_(Type::kDict) {
+Value::Value(Dict entries) : data_(MakeHeld<Dict>(std::move(entries))), type_(Type::kDict) {
   for (const auto& [key, value] : dict()) depth_ = std::max({depth_, key.depth_, value.depth_});
   CheckValueDepth(++depth_);
 }
@@ -76,7 +74,7 @@ std::string_view Value::type_name() const {
 
 bool Value::truth() const {
   if (is_number()) return number() != 0;
-  if (is_string()) return !string().empty();
+  if (is_string()) return !std::get<Text>(data_)->empty();
   if (is_dict()) return dict().size() > 0;
   if (has_items()) return type_ == Type::kGenerator || !items().empty();
   return type_ == Type::kObject;
@@ -96,7 +94,9 @@ double Value::number() const {
 
 const std::string& Value::string() const {
   if (!is_string()) FailExpecting("a string");
-  return *std::get<Text>(data_);
+  const std::string& text = *std::get<Text>(data_);
+  SpendOnBytes(text.size());
+  return text;
 }
 
 const Items& Value::items() const {
@@ -117,6 +117,7 @@ Object& Value::object() const {
 Items Value::Consume(size_t count) const {
   Items& rest = *std::get<std::shared_ptr<Items>>(data_);
   if (count >= rest.size()) return std::exchange(rest, {});
+  SpendOnItems(rest.size());
   Items taken(rest.begin(), rest.begin() + count);
   rest.erase(rest.begin(), rest.begin() + count);
   return taken;
@@ -132,6 +133,7 @@ void Value::FailExpecting(std::string_view what) const {
 }
 
 bool Value::operator==(const Value& other) const {
+  SpendOnItems(1);
   if (is_integer() && other.is_integer()) return integer() == other.integer();
   if (is_number() && other.is_number()) return number() == other.number();
   if (type_ != other.type_) return false;

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/numbers.h"
 
 namespace waybill::jinja {
@@ -16,7 +17,7 @@ namespace waybill::jinja {
 class Dict;
 class Object;
 class Value;
-using Items = std::vector<Value>;
+using Items = std::vector<Value, BudgetAllocator<Value>>;
 
 // Python's types, as far as a template can tell them apart.
 enum class Type : uint8_t {
@@ -82,7 +83,7 @@ class Value {
   Int integer() const;
   int64_t index() const;  // The integer, clamped far enough in that sums of a few cannot overflow.
   double number() const;
-  const std::string& string() const;
+  const std::string& string() const;  // Spends the work of one pass over it.
   const Items& items() const;
   const Dict& dict() const;
   Object& object() const;
