@@ -25,6 +25,7 @@ from control.steering import (
     weights_b,
     write_checkpoint,
 )
+from dialects import ROUTES, read_choices, request_body
 from harness import EMBEDDED_MODEL, replay_flags
 from safetensors.torch import save
 from server.calls import COMPLETIONS, SGLANG, VLLM
@@ -54,6 +55,20 @@ def test_b_and_then_a_equal_fresh_starts(server, layout, a, b, send):
     assert send(server, a.folder)["checksum"] == first_checksum
     assert model_info(server) == ("8", first_checksum)
     assert fingerprint(server) == a.fingerprint
+
+
+def test_no_route_finds_the_pages_of_the_old_weights(server, b):
+    def scores(server):
+        def ask(theme, route):
+            body = request_body(route, prompt(theme), seed=1, max_tokens=4)
+            (choice,) = read_choices(route, server.http.post(route, json=body).content)
+            return choice.tokens, choice.logprobs
+
+        return [ask(theme, route) for theme, route in enumerate(ROUTES)]
+
+    before = scores(server)
+    from_disk(server, b.folder)
+    assert scores(server) == scores(b.server) != before
 
 
 def test_replicas_all_take_an_update_and_have_the_checksum_of_one(device, b):

@@ -35,6 +35,11 @@ UpdateSink KeepEnding(std::promise<Update>& ending) {
   };
 }
 
+// A proposer that fails the first step in which a choice decodes.
+std::vector<TokenId> LoseTheDevice(std::span<const TokenId> /*tokens*/, int /*choice*/) {
+  throw std::runtime_error("device lost");
+}
+
 class EngineTest : public testing::Test {
  protected:
   DummyModel model_{kSmallErnie};
@@ -261,9 +266,7 @@ TEST_F(EngineTest, ASinkThatThrowsHarmsNobodyElse) {
 
 TEST_F(EngineTest, AFailedStepFailsEveryOpenChoiceAndTheHealth) {
   options_.max_num_seqs = 1;
-  options_.speculation = {.drafts = 1, .proposer = [](auto, int) -> std::vector<TokenId> {
-                            throw std::runtime_error("device lost");
-                          }};
+  options_.speculation = {.drafts = 1, .proposer = LoseTheDevice};
   const auto engine = MakeEngine(options_);
   Request request = SmallRequest(5, 4);
   request.n = 2;
@@ -277,6 +280,24 @@ TEST_F(EngineTest, AFailedStepFailsEveryOpenChoiceAndTheHealth) {
   EXPECT_THAT(engine->Fault().value(), HasSubstr("device lost"));
   EXPECT_THROW(Complete(*engine, {request}), EngineFailedError);
   EXPECT_THROW(engine->Control(control::Resume()), EngineFailedError);
+}
+
+// The first step's updates would go out during the second, which fails as it is planned.
+TEST_F(EngineTest, WhatWasCommittedIsDeliveredBeforeAFailure) {
+  std::vector requests = {SmallRequest(5, 1), SmallRequest(6, 4, /*theme=*/1)};
+  for (Request& request : requests) request.sampling.seed = 1;
+  const auto reference = Complete(*MakeEngine(options_), requests);
+  options_.speculation = {.drafts = 1, .proposer = LoseTheDevice};
+  const auto results = Complete(*MakeEngine(options_), requests);
+
+  const Completion& ended = results[0][0];
+  EXPECT_EQ(ended.finish->reason, FinishReason::kLength);
+  EXPECT_EQ(ended.tokens, reference[0][0].tokens);
+  EXPECT_EQ(ended.trace, reference[0][0].trace);
+  const Completion& cut = results[1][0];
+  EXPECT_THAT(cut.finish.value().error, HasSubstr("device lost"));
+  EXPECT_THAT(cut.tokens, ElementsAre(reference[1][0].tokens[0]));
+  EXPECT_FALSE(cut.trace);
 }
 
 }  // namespace

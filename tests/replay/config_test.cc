@@ -23,12 +23,17 @@ TEST(ReplayConfigTest, TakesFastDeploysDefaultsAndIgnoresWhatItIgnores) {
 TEST(ReplayConfigTest, ReadsEveryKey) {
   const ReplayConfig config = ParseReplayConfig(R"({
       "enable_routing_replay": true, "routing_store_type": "local", "local_store_dir": "d",
-      "only_last_turn": true, "use_fused_put": true, "debug_mode": false,
-      "pad_to_max_len": false, "routing_dtype": "auto"})");
+      "only_last_turn": true, "use_fused_put": true, "debug_mode": true,
+      "pad_to_max_len": false, "routing_dtype": "auto",
+      "ttl_seconds": 5, "retry_seconds": 6, "max_queued_bytes": 7})");
   EXPECT_TRUE(config.enable_routing_replay && config.only_last_turn && config.use_fused_put);
   EXPECT_EQ(config.local_store_dir, "d");
+  EXPECT_TRUE(config.debug_mode);
   EXPECT_FALSE(config.pad_to_max_len);
   EXPECT_EQ(config.routing_dtype, RoutingDtype::kAuto);
+  EXPECT_EQ(config.ttl_seconds, 5);
+  EXPECT_EQ(config.retry_seconds, 6);
+  EXPECT_EQ(config.max_queued_bytes, 7);
 }
 
 TEST(ReplayConfigTest, RefusesByName) {

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from dialects import ROUTES, read_choices, request_body
 from harness import EMBEDDED_MODEL, serve
+from safetensors.torch import load_file, save_file
 from server.calls import (
     CHAT,
     COMPLETIONS,
@@ -21,6 +22,8 @@ from server.calls import (
     log_softmax,
     metrics,
     open_choices,
+    parse_events,
+    pieces_of,
     raw_post,
     wait_until,
 )
@@ -29,6 +32,11 @@ TEXT_ROUTES = [CHAT, COMPLETIONS, SGLANG]
 NOISE = {"temperature": 50, "ignore_eos": True}  # Mostly lone bytes.
 POOL = 512
 USAGE = "fastdeploy:gpu_cache_usage_perc"
+ACCEPTED = "fastdeploy:spec_decode_num_accepted_tokens_total"
+DRAFTS = json.dumps({"method": "mtp", "num_speculative_tokens": 3, "adaptive": False})
+CRAMPED = ["--speculative-config", DRAFTS, "--threads", 1]
+CRAMPED += ["--max-total-tokens", POOL, "--max-num-batched-tokens", 16]
+POISON = VOCABULARY - 1
 
 
 @pytest.fixture(params=ROUTES)
@@ -43,9 +51,7 @@ def question(tokenizer):
 
 @pytest.fixture(scope="module")
 def cramped_server():
-    drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 3, "adaptive": False})
-    limits = ["--max-total-tokens", POOL, "--max-num-batched-tokens", 16, "--threads", 1]
-    with serve("--speculative-config", drafts, *limits) as running:
+    with serve(*CRAMPED) as running:
         yield running
     assert running.process.returncode == 0, running.log
 
@@ -136,8 +142,7 @@ def test_an_id_that_the_tokenizer_lacks_is_drawn_and_taken_back(server, route, q
 
 
 def test_a_stream_with_drafts_stops_where_a_plain_reply_does(server, cramped, route, question):
-    accepted = "fastdeploy:spec_decode_num_accepted_tokens_total"
-    before = metrics(cramped)[accepted]
+    before = metrics(cramped)[ACCEPTED]
     # Across tokens, inside one, half matched at the end, and in a draft that the limit cuts.
     endings = [{"stop": [stop]} for stop in ("m of 2", "u", ".!", " and")]
     endings += [{"stop": [" and"], "max_tokens": count} for count in range(5, 9)]
@@ -148,7 +153,40 @@ def test_a_stream_with_drafts_stops_where_a_plain_reply_does(server, cramped, ro
         assert ending["stop"][0] not in plain.text
         finishes.add(plain.finish)
     assert finishes == {"stop", "length"}
-    assert metrics(cramped)[accepted] > before
+    assert metrics(cramped)[ACCEPTED] > before
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """It drafts, and its tokenizer spells an answer as a call, with the answer as the argument."""
+    model = shutil.copytree(EMBEDDED_MODEL, tmp_path_factory.mktemp("caller") / "model")
+    file = json.loads((model / "tokenizer.json").read_text())
+    opening = '<tool_call>{"name": "say", "arguments": {"text": "The'
+    file["decoder"]["decoders"][:0] = [
+        {"type": "Replace", "pattern": {"String": token}, "content": spelling}
+        for token, spelling in (("The", opening), (".", '."}}</tool_call>'))
+    ]
+    (model / "tokenizer.json").write_text(json.dumps(file))
+    with serve(model, *CRAMPED, "--tool-call-parser", "hermes") as running:
+        yield running
+
+
+def test_a_streamed_tool_call_with_drafts_has_each_tokens_id_and_top_list_once(
+    server, caller, route, question
+):
+    settings = {"temperature": 0, "top": 3, "max_tokens": 24}
+    plain = one(server, route, question, **settings)
+    before = metrics(caller)[ACCEPTED]
+    reply = caller.http.post(route, json=request_body(route, question, stream=True, **settings))
+    assert metrics(caller)[ACCEPTED] - before > len(plain.tokens) / 3
+    (streamed,) = read_choices(route, reply.content)
+    assert (streamed.tokens, streamed.logprobs) == (plain.tokens, plain.logprobs)
+    assert streamed.tops == plain.tops and len(plain.tops) == len(plain.tokens)
+    if route == CHAT:
+        deltas = [piece["delta"] for piece in pieces_of(parse_events(reply.text), 0)]
+        (call,) = (call["function"] for delta in deltas for call in delta.get("tool_calls", []))
+        assert (call["name"], json.loads(call["arguments"])) == ("say", {"text": plain.text})
+        assert (streamed.text, streamed.finish) == ("", "tool_calls")
 
 
 def test_min_tokens_outlasts_a_stop_string(cramped, route, question):
@@ -216,6 +254,48 @@ def test_drafts_do_not_cross_the_end_of_the_context(server, cramped, route):
         prompt, settings = tokens(POOL - room), {"seed": room, "ignore_eos": True}
         (choice,) = roll_out(cramped, route, prompt, **settings)
         assert choice == one(server, route, prompt, max_tokens=room, **settings)
+
+
+@pytest.fixture(scope="module")
+def poisonable(tmp_path_factory):
+    """Every weight is finite, but the first norm overflows on the one channel that POISON has."""
+    model = shutil.copytree(EMBEDDED_MODEL, tmp_path_factory.mktemp("poisonable") / "model")
+    tensors = load_file(model / "model.safetensors")
+    embedding = tensors["model.embed_tokens.weight"]
+    embedding[:, 0] = embedding[POISON] = 0
+    embedding[POISON, 0] = 1
+    tensors["model.layers.0.input_layernorm.weight"][0] = 3e38
+    save_file(tensors, model / "model.safetensors")
+    with serve(model, *CRAMPED) as running, serve(model, "--threads", 1) as reference:
+        yield running, reference
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_nan_fails_its_request_alone_and_its_pages_harm_no_other(poisonable, route, stream):
+    server, reference = poisonable
+
+    def fail(prompt):
+        body = request_body(route, prompt, n=2, stream=stream)
+        assert "not finite" in error_of(server.http.post(route, json=body), 500)["message"]
+
+    def ask(server, size):
+        return one(server, route, tokens(size), seed=size, top=2, logit_bias={POISON: -100})
+
+    fail([POISON] * (POOL - 1))  # Leaves NaN in every page.
+    server.post("/pause_generation")
+    with ThreadPoolExecutor(3) as pool:
+        neighbours = pool.map(ask, [server] * 2, [3, 40])
+        doomed = pool.submit(fail, [POISON] * 70)
+        wait_until(lambda: open_choices(server) == 4)
+        server.post("/continue_generation")
+        assert list(neighbours) == [ask(reference, 3), ask(reference, 40)]
+        doomed.result()
+
+    fail([*tokens(130), POISON])
+    cached = metrics(server)["fastdeploy:prefix_cache_token_num"]
+    assert ask(server, 130) == ask(reference, 130)
+    assert metrics(server)["fastdeploy:prefix_cache_token_num"] == cached
+    assert metrics(server)[USAGE] == 0
 
 
 def freeze_in_prefill(server, client, message):

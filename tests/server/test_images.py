@@ -100,6 +100,18 @@ def test_images_of_one_size_never_share_a_page(vision):
     assert sample(vision, [70, blank]) == (tall, 128)  # A hit that ends inside the image.
 
 
+def test_a_chat_does_not_reuse_the_pages_of_another_image_of_its_size(vision):
+    def chat(image, salt):
+        content = [image_part(image), {"type": "text", "text": "a" * 70}]
+        body = {"messages": [{"role": "user", "content": content}], "cache_salt": salt}
+        return vision.post(CHAT, **body, max_tokens=4, seed=1, logprobs=True)["choices"]
+
+    images = [picture(56, 84, seed) for seed in (4, 5)]
+    cold = [chat(image, f"cold {i}") for i, image in enumerate(images)]
+    assert cold[0] != cold[1]
+    assert [chat(image, "warm") for image in images * 2] == cold * 2
+
+
 def test_what_cannot_be_served_gets_a_400(vision, server):
     def chat(part):
         return CHAT, {"messages": [{"role": "user", "content": [part]}]}
