@@ -200,15 +200,16 @@ TEST_P(ExchangeTest, DisconnectEndsAStepThatWaitsForASilentRank) {
   Use({});
   const Transports transports = MakeThreadTransports(2);
   std::array<std::optional<Rank>, 2> ranks;
-  ASSERT_THAT(OnEachRank(2,
-                         [&](int rank) {
-                           ModelConfig own = config();
-                           own.shape.exchange = PlanExchange(shape(), {}, {2, 1, 1, 4}, rank);
-                           ranks[rank].emplace(backend(), own, WholeDecoder(), &*transports[rank]);
-                         }),
+  ASSERT_THAT(ErrorsOfRanks(2,
+                            [&](int rank) {
+                              ModelConfig own = config();
+                              own.shape.exchange = PlanExchange(shape(), {}, {2, 1, 1, 4}, rank);
+                              ranks[rank].emplace(backend(), own, WholeDecoder(),
+                                                  &*transports[rank]);
+                            }),
               Each(""));
   const GroupStep step = EvenStep(shape(), 2, 3);
-  const auto errors = OnEachRank(2, [&](int thread) {
+  const auto errors = ErrorsOfRanks(2, [&](int thread) {
     if (thread == 1) return ranks[0]->executor().Disconnect();
     ranks[0]->Run(WithLoads(step[0], step));
   });

@@ -2,20 +2,19 @@
 
 import json
 import re
-import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from os import environ
-from pathlib import Path
 from typing import Any
 
 import httpx
 from harness import Server, program
 from harness.server import PATIENCE_SECONDS
 from server.calls import COMPLETIONS, wait_until
+from support.host import is_alive
 
 MODEL_FLAGS = ["--quantization", "w4afp8", "--max-total-tokens", 8192]
 RETURNED_TRACES = ["--enable-return-routed-experts"]
@@ -42,20 +41,13 @@ class Node(Server):
 
     def expect_exit(self, status: int, deadline: float) -> None:
         """Of the launcher and of every rank."""
-        wait_until(lambda: self.has_ended() and not any(map(_is_alive, self.pids().values())))
+        wait_until(lambda: self.has_ended() and not any(map(is_alive, self.pids().values())))
         assert time.monotonic() < deadline
         assert self.stop() == status
 
     def error(self) -> str:
         (line,) = re.findall(r"waybill: error: (.*)", self.log)
         return line
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
 
 
 @contextmanager
@@ -78,11 +70,6 @@ def start(*args: Any, env: dict[str, str] | None = None, under: Sequence = ()) -
     finally:
         node.http.close()
         node.stop()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def post(url: str, path: str, **body: Any) -> Any:

@@ -182,7 +182,7 @@ inline GroupRun RunGroup(Backend backend, const ModelConfig& config, const MakeP
   run.outcomes.resize(ranks);
   run.reported_bytes.resize(ranks);
   run.counted_bytes.resize(ranks, std::vector<int64_t>(ranks));
-  run.errors = OnEachRank(ranks, [&](int index) {
+  run.errors = ErrorsOfRanks(ranks, [&](int index) {
     Tap tap(std::move(wires[index]), index, spread.tamper);
     ModelConfig own = config;
     own.shape.exchange = MakeExchangeShape(config.shape, placement, spread.topology, index);

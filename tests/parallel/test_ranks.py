@@ -14,7 +14,6 @@ from parallel.launching import (
     EXIT_SECONDS,
     MODEL_FLAGS,
     RETURNED_TRACES,
-    free_port,
     greedy_tokens,
     open_request,
     roll_out,
@@ -23,6 +22,7 @@ from parallel.launching import (
 )
 from parallel.two_nodes import NEW_NETWORK
 from server.calls import metrics, wait_until
+from support.host import free_port
 
 CPU = ["--device", "cpu", "--threads", 1, *MODEL_FLAGS, *RETURNED_TRACES]
 SHARED = ["--enable-expert-parallel"]

@@ -44,7 +44,7 @@ TEST_P(TransportTest, MessagesOfAnySizeArriveInOrderAndTouchNothingBeyondThem) {
     return Bytes(kSizes[(from + hop) % kSizes.size()], std::byte(1 + from + 3 * to + 9 * hop));
   };
   Transports transports = MakeTransports(GetParam(), kRanks);
-  const auto errors = OnEachRank(kRanks, [&](int rank) {
+  const auto errors = ErrorsOfRanks(kRanks, [&](int rank) {
     const std::unique_ptr<Transport> transport = std::move(transports[rank]);
     const int next = (rank + 1) % kRanks;
     const int last = (rank + 2) % kRanks;
@@ -63,7 +63,7 @@ TEST_P(TransportTest, MessagesOfAnySizeArriveInOrderAndTouchNothingBeyondThem) {
 
 TEST_P(TransportTest, StopEndsAWaitAndEveryLaterHop) {
   const Transports transports = MakeTransports(GetParam(), 2);
-  const auto errors = OnEachRank(2, [&](int thread) {
+  const auto errors = ErrorsOfRanks(2, [&](int thread) {
     if (thread == 0) return Swap(*transports[0], 1, kLarge);
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     transports[0]->Stop();
@@ -74,7 +74,7 @@ TEST_P(TransportTest, StopEndsAWaitAndEveryLaterHop) {
 
 TEST_P(TransportTest, AMessageThatIsTooLongFailsItsReceiver) {
   Transports transports = MakeTransports(GetParam(), 2);
-  const auto errors = OnEachRank(2, [&](int rank) {
+  const auto errors = ErrorsOfRanks(2, [&](int rank) {
     const std::unique_ptr<Transport> transport = std::move(transports[rank]);
     Swap(*transport, 1 - rank, 8 + rank);
   });
@@ -83,7 +83,7 @@ TEST_P(TransportTest, AMessageThatIsTooLongFailsItsReceiver) {
 
 TEST(ThreadTransportTest, APeerThatLeavesFailsTheHopThatNeedsIt) {
   Transports transports = MakeThreadTransports(2);
-  const auto errors = OnEachRank(2, [&](int rank) {
+  const auto errors = ErrorsOfRanks(2, [&](int rank) {
     const std::unique_ptr<Transport> transport = std::move(transports[rank]);
     for (int hop = 0; hop < 2 - rank; ++hop) Swap(*transport, 1 - rank);
   });
@@ -112,7 +112,7 @@ TEST(UcxTest, AKilledProcessFailsTheHopThatNeedsIt) {
     const int rank = child == 0 ? 1 : 0;
     close(sockets[1 - rank]);
     if (rank == 1) {
-      OnEachRank(1, [&](int /*thread*/) {
+      ErrorsOfRanks(1, [&](int /*thread*/) {
         const auto transport = JoinOtherProcess(1, sockets[1]);
         while (true) Swap(*transport, 0);
       });

@@ -35,7 +35,7 @@ inline Transports MakeTransports(Wire wire, int ranks) {
 }
 
 // Runs body(rank) on a thread for each, and returns what each threw.
-inline std::vector<std::string> OnEachRank(int ranks, const std::function<void(int)>& body) {
+inline std::vector<std::string> ErrorsOfRanks(int ranks, const std::function<void(int)>& body) {
   std::vector<std::string> errors(ranks);
   std::vector<std::jthread> threads;
   threads.reserve(ranks);

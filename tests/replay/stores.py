@@ -5,7 +5,6 @@ import io
 import json
 import pickle
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -14,13 +13,9 @@ import pytest
 import waybill
 from harness.traces import replay_flags
 from server.calls import wait_until
+from support.host import free_port
 
 PASSWORD = "correct-horse"
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Valkey:

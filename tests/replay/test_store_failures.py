@@ -18,6 +18,7 @@ import pytest
 from harness import Server, program, serve
 from replay.stores import LocalStore
 from server.calls import COMPLETIONS, PROMPT, error_of, metrics, wait_until
+from support.host import is_alive
 from waybill.server import spawn
 
 REQUEST = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0}
@@ -74,13 +75,6 @@ def sidecar_of(server) -> int:
             if int(stat.read_text().rpartition(")")[2].split()[1]) == server.process.pid:
                 return int(stat.parent.name)
     pytest.fail("the server has no child")
-
-
-def has_ended(process: int) -> bool:
-    try:
-        return ") Z " in Path(f"/proc/{process}/stat").read_text()
-    except OSError:
-        return True
 
 
 def test_a_stall_stops_admission_but_no_running_sequence_and_shutdown_drains(redis):
@@ -190,7 +184,7 @@ def test_a_killed_sidecar_is_replaced_and_the_next_ends_with_the_server(rdma):
 
         sidecar = sidecar_of(server)
         server.process.kill()
-        wait_until(lambda: has_ended(sidecar))
+        wait_until(lambda: not is_alive(sidecar))
     assert not rdma.keys() & later
 
 

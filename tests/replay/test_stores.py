@@ -8,8 +8,9 @@ import zlib
 import numpy as np
 import pytest
 from harness import EMBEDDED_MODEL, program, serve
-from replay.stores import PASSWORD, LocalStore, free_port
+from replay.stores import PASSWORD, LocalStore
 from server.calls import COMPLETIONS, complete, error_of
+from support.host import free_port
 
 CONTEXT = 96
 GROUP = {
