@@ -24,6 +24,9 @@ file(WRITE ${PROJECT_BINARY_DIR}/programs.txt "${program_lines}\n")
 # glibc and the NVIDIA driver must be the host's own.
 set(host_libraries "^ld-linux" "^lib(c|cuda|dl|m|mvec|pthread|resolv|rt|util)\\.so")
 set(library_path "$ORIGIN/../lib")
+if(POLICY CMP0207)  # Unset, it warns of every library that is found by a path with "." in it.
+  install(CODE "cmake_policy(SET CMP0207 NEW)" ALL_COMPONENTS)
+endif()
 
 foreach(program IN LISTS programs)
   # A path that CMake means to rewrite is padded with empty entries, each of which stands for the

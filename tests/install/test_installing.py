@@ -87,7 +87,9 @@ def test_the_built_program_loads_nothing_from_the_working_folder(build):
 
 
 def test_the_tarball(build, away):
-    run("tar", "-xf", run(ROOT / "scripts" / "bundle").strip(), "-C", away)
+    made = subprocess.run(ROOT / "scripts" / "bundle", capture_output=True, text=True)
+    assert made.returncode == 0 and "CMake Warning" not in made.stderr, made.stderr
+    run("tar", "-xf", made.stdout.strip(), "-C", away)
     bundle = away / "waybill"
     package = bundle / "share" / "waybill" / "python"
     assert_serves(sys.executable, bundle, build, away, bundle / "bin" / "waybill", path=package)
