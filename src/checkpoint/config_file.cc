@@ -14,7 +14,7 @@ namespace {
 
 using nlohmann::json;
 
-// Short, whatever the value holds. dump() would recurse as deep as the file nests.
+// Short, whatever the value holds.
 std::string Describe(const json* value) {
   if (value == nullptr) return "not set";
   if (value->is_array()) return "a list";

@@ -112,7 +112,7 @@ class Engine {
   virtual control::State state() const = 0;
 
   virtual EngineStats Stats() const = 0;
-  // [moe_layer][expert]: how many of this engine's rows have chosen each. Empty for a rank alone.
+  // [moe_layer][expert]: how many of this engine's rows have chosen each. Empty for a dense model.
   virtual std::vector<int64_t> ExpertTokens() const { return {}; }
 
   // Why the engine cannot serve: it has failed, a step is stuck, or the weights are torn. Empty

@@ -15,8 +15,8 @@ std::vector<Source> FindSources(const std::filesystem::path& folder,
                                 const std::filesystem::path& draft_folder,
                                 const WeightTable& table);
 
-// Fills every slot from the folder's safetensors, as Decoder::Load() describes. It holds two slots'
-// values in host memory: one is read while the device packs the other.
+// Fills every slot from the folder's safetensors, as Decoder::Load() describes. It holds a few
+// slots' values in host memory: the next ones are read while the device packs one.
 void LoadWeights(const std::filesystem::path& folder, const std::filesystem::path& draft_folder,
                  const WeightTable& table, Device& device);
 

@@ -13,8 +13,7 @@ namespace {
 [[noreturn]] void ThrowUnusable() {
   throw ConfigError(
       fmt::format("expert parallelism on the CPU needs UCX, which could not be loaded ({}); "
-                  "install UCX, or use "
-                  "a bundle from scripts/bundle, which includes it",
+                  "install UCX, or use a bundle from scripts/bundle, which includes it",
                   dlerror()));
 }
 
