@@ -38,8 +38,19 @@ static Kernels TargetKernels() {
           .decode_row = DecodeRow,
           .draw = DrawToken,
           .probe_memory = ProbeMemory,
-          .probe_arithmetic = ProbeArithmetic};
+          .probe_arithmetic = ProbeArithmetic<ThisMachine>};
 }
+
+#if HWY_TARGET == HWY_AVX3
+// Highway's own target of this name would compile every kernel again, and leave out Cascade Lake.
+static Kernels VnniKernels() {
+  Kernels kernels = TargetKernels();
+  kernels.target = "AVX3_DL";
+  kernels.multiply = Multiply<VnniMachine>;
+  kernels.probe_arithmetic = ProbeArithmetic<VnniMachine>;
+  return kernels;
+}
+#endif
 
 }  // namespace waybill::cpu::HWY_NAMESPACE
 #endif
@@ -49,13 +60,19 @@ namespace waybill::cpu {
 
 std::vector<Kernels> SupportedKernels() {
   const std::pair<int64_t, Kernels (*)()> targets[] = {
-      {HWY_AVX3_DL, HWY_CHOOSE_AVX3_DL(TargetKernels)},
+      {HWY_AVX3, HWY_CHOOSE_AVX3(TargetKernels)},
       {HWY_AVX2, HWY_CHOOSE_AVX2(TargetKernels)},
       {HWY_NEON_WITHOUT_AES, HWY_CHOOSE_NEON_WITHOUT_AES(TargetKernels)},
   };
+  const int64_t available = hwy::SupportedTargets() & HWY_TARGETS;
   std::vector<Kernels> supported;
+#if HWY_TARGETS & HWY_AVX3
+  if ((available & HWY_AVX3) != 0 && __builtin_cpu_supports("avx512vnni")) {
+    supported.push_back(N_AVX3::VnniKernels());
+  }
+#endif
   for (const auto& [target, kernels] : targets) {
-    if ((hwy::SupportedTargets() & HWY_TARGETS & target) != 0) supported.push_back(kernels());
+    if ((available & target) != 0) supported.push_back(kernels());
   }
   return supported;
 }

@@ -108,7 +108,7 @@ namespace {
 
 TEST(MathTest, MatchesTheLibraryAndTheScalarRulesOnEveryTarget) {
   const std::pair<int64_t, void (*)()> targets[] = {
-      {HWY_AVX3_DL, HWY_CHOOSE_AVX3_DL(CheckAll)},
+      {HWY_AVX3, HWY_CHOOSE_AVX3(CheckAll)},
       {HWY_AVX2, HWY_CHOOSE_AVX2(CheckAll)},
       {HWY_NEON_WITHOUT_AES, HWY_CHOOSE_NEON_WITHOUT_AES(CheckAll)},
   };

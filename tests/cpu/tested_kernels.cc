@@ -19,7 +19,7 @@ std::vector<Kernels> TestedKernels() {
   std::vector<Kernels> all = SupportedKernels();
 #if HWY_TARGETS & HWY_AVX2
   Kernels wide = all.back();
-  wide.multiply = N_AVX2::Multiply<N_AVX2::Machine<32, true>>;
+  wide.multiply = N_AVX2::Multiply<N_AVX2::VnniMachine>;
   all.push_back(wide);
 #endif
   return all;

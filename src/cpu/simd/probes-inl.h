@@ -50,7 +50,8 @@ HWY_INLINE size_t RepeatOnSums(Tag tag, const auto& step) {
   return Product(kRounds, kTileRows, 2, kLanes);
 }
 
-HWY_FLATTEN inline size_t ProbeArithmetic(Format weights) {
+template <class Machine>
+HWY_FLATTEN size_t ProbeArithmetic(Format weights) {
   const volatile uint32_t unknown = 0x03020100;
   const Words columns[2] = {SplatBits(unknown), SplatBits(unknown)};
   if (weights == Format::kF32) {
@@ -59,10 +60,10 @@ HWY_FLATTEN inline size_t ProbeArithmetic(Format weights) {
       two[1] = hn::MulAdd(FromBits(x), FromBits(x), two[1]);
     });
   }
-  const std::conditional_t<ThisMachine::kQuadDot, decltype(kI32), decltype(kI16)> tag{};
+  const std::conditional_t<Machine::kQuadDot, decltype(kI32), decltype(kI16)> tag{};
   const size_t lanes =
       RepeatOnSums(tag, [&](Words x, auto* two) HWY_ATTR { AddQuads(columns, x, two); });
-  return 4 * lanes / PassesFor<ThisMachine>(weights);
+  return 4 * lanes / PassesFor<Machine>(weights);
 }
 
 }  // namespace waybill::cpu::HWY_NAMESPACE

@@ -36,7 +36,8 @@ struct Machine {
   static constexpr int kDecodingRows = kRegisters >= 32 ? 5 : 4;
 };
 
-using ThisMachine = Machine<HWY_REGISTERS, HWY_TARGET != HWY_AVX2>;
+using ThisMachine = Machine<HWY_REGISTERS, !HWY_ARCH_X86>;
+using VnniMachine = Machine<32, true>;
 
 // Calls body(row, vector) for each of a tile's sums, unrolled so that they stay in registers.
 template <int kRows, int kVectors, class Body>
@@ -114,8 +115,8 @@ using Shorts = hn::Vec<decltype(kI16)>;
 HWY_INLINE void AddQuads(const Words* weights, Words inputs, Ints* sums) {
   HWY_UNROLL(2)
   for (int v = 0; v < 2; ++v) {
-#if HWY_TARGET == HWY_AVX3_DL && HWY_COMPILER_GCC_ACTUAL
-    // The same instruction as below, around which GCC copies and spills sums.
+#if HWY_TARGET == HWY_AVX3
+    // Only VnniMachine comes here. Around the intrinsic, GCC copies and spills sums.
     auto sum = sums[v].raw;
     asm("vpdpbusd %[signed_bytes], %[unsigned_bytes], %[sum]"
         : [sum] "+v"(sum)
@@ -128,7 +129,7 @@ HWY_INLINE void AddQuads(const Words* weights, Words inputs, Ints* sums) {
   }
 }
 
-#if HWY_TARGET == HWY_AVX2
+#if HWY_ARCH_X86
 // Requires weights of four bits, as larger ones would saturate. Given intrinsics, the compiler
 // reorders these instructions and spills sums.
 HWY_INLINE void AddQuads(const Words* weights, Words inputs, Shorts* sums) {
@@ -137,9 +138,9 @@ HWY_INLINE void AddQuads(const Words* weights, Words inputs, Shorts* sums) {
       "vpmaddubsw %[inputs], %[w1], %[inputs]\n"
       "vpaddw %[products], %[sum0], %[sum0]\n"
       "vpaddw %[inputs], %[sum1], %[sum1]"
-      : [sum0] "+x"(sums[0].raw), [sum1] "+x"(sums[1].raw), [inputs] "+&x"(inputs.raw),
-        [products] "=&x"(products.raw)
-      : [w0] "x"(weights[0].raw), [w1] "x"(weights[1].raw));
+      : [sum0] "+v"(sums[0].raw), [sum1] "+v"(sums[1].raw), [inputs] "+&v"(inputs.raw),
+        [products] "=&v"(products.raw)
+      : [w0] "v"(weights[0].raw), [w1] "v"(weights[1].raw));
 }
 #endif
 
