@@ -292,6 +292,9 @@ def test_keys_and_the_weights_root(b, tmp_path):
             assert "within --weights-root" in reply
         assert from_disk(server, inside)["weight_version"] == "1"
         assert from_disk(server, inside.relative_to(root))["weight_version"] == "2"
+        root.rename(tmp_path / "moved")
+        reply = refusal(server, "/update_weights_from_disk", model_path="step")
+        assert "within --weights-root" in reply
 
 
 def test_a_shutdown_answers_the_requests_that_a_release_holds():

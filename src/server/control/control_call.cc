@@ -113,7 +113,7 @@ std::string ControlCall::Folder(std::string_view key) {
   std::error_code absent;
   const fs::path folder = fs::canonical(root / text, absent);
   const fs::path within = folder.lexically_relative(fs::canonical(root, absent));
-  if (within.empty() || *within.begin() == "..") {
+  if (folder.empty() || within.empty() || *within.begin() == "..") {
     field.Refuse("must be a folder within --weights-root");
   }
   return folder;
