@@ -7,7 +7,7 @@ add_library(waybill_json_mutator OBJECT json_mutator.cc)
 
 if(WAYBILL_FUZZ)
   # Coverage guides the fuzzer. The kernels have no parser, and would only be slowed.
-  foreach(module base checkpoint text replay parallel model scheduler engine server cli)
+  foreach(module base checkpoint text image replay parallel model scheduler engine server cli)
     target_compile_options(waybill_${module} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
 endif()
@@ -33,6 +33,7 @@ function(waybill_fuzzer name)
 endfunction()
 
 waybill_fuzzer(config JSON waybill_cli)
+waybill_fuzzer(image waybill_image waybill_replay)
 waybill_fuzzer(jinja waybill_text)
 waybill_fuzzer(message waybill_engine)
 waybill_fuzzer(reply waybill_text)

@@ -1,6 +1,7 @@
 """Writes a fuzz target's first inputs, from the project's own files, and the words it may need."""
 
 import argparse
+import io
 import json
 import re
 import runpy
@@ -8,6 +9,8 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 SUMS = ROOT / "models/sums"
@@ -66,6 +69,20 @@ def config_seeds() -> Seeds:
     yield [{"use_cudagraph": False}]
     redis = {"routing_store_type": "redis", "redis_url": "redis://a:b%40@[::1]:1/2"}
     yield [{"enable_routing_replay": True, "ttl_seconds": 1} | redis]
+
+
+def image_seeds() -> Seeds:
+    def saved(mode: str, size: tuple[int, int], kind: str, **options: Any) -> bytes:
+        file = io.BytesIO()
+        Image.linear_gradient("L").resize(size).convert(mode).save(file, kind, **options)
+        return file.getvalue()
+
+    for size in ((1, 200), (30, 17), (130, 120)):
+        for mode in ("1", "P", "LA", "RGB"):
+            yield [saved(mode, size, "PNG")]
+        for mode in ("L", "RGB", "CMYK"):
+            yield [saved(mode, size, "JPEG", progressive=mode == "RGB")]
+    yield ["data:image/png;base64,iVBO\r\nRw=="]
 
 
 def jinja_seeds() -> Seeds:
@@ -189,6 +206,7 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], list[str]]] = {
             "cli/speculation_flags.cc",
         ],
     ),
+    "image": (image_seeds, ["image/decode.cc"]),
     "jinja": (jinja_seeds, ["text/jinja/*.cc", "text/chat_template*.cc"]),
     "message": (message_seeds, []),
     "reply": (reply_seeds, ["text/reply/*"]),

@@ -1,12 +1,13 @@
 """Every fuzz target keeps its promises on its seeds and on what it has found before."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 from harness import ROOT, program
 
-TARGETS = ["config", "jinja", "message", "reply", "request", "safetensors", "tokenizer", "trace"]
+TARGETS = re.findall(r"^waybill_fuzzer\((\w+)", (ROOT / "fuzz/CMakeLists.txt").read_text(), re.M)
 
 
 @pytest.mark.parametrize("target", TARGETS)
