@@ -163,6 +163,24 @@ def test_resuming_names_what_an_update_in_several_calls_lacked(server, policies)
     assert reply["checksum"] == server.fresh[0][0]
 
 
+@pytest.mark.parametrize("paused", [False, True])
+def test_an_update_gives_up_its_staging_memory_when_the_cache_returns(server, policies, paused):
+    entries, label = [senders.pickled_pairs(policies[0].tensors)], f"released-{paused}"
+    if paused:
+        server.post("/pause_generation")
+    server.post("/release_memory_occupation")
+    server.post("/resume_memory_occupation", tags=["weights"])
+    server.post(
+        "/update_weights_from_tensor", serialized_named_tensors=entries, weight_version=label
+    )
+    while_released = version(server)
+    server.post("/resume_memory_occupation", tags=["kv_cache"])
+    once_restored = version(server)
+    server.post("/continue_generation")
+    assert while_released != once_restored == label
+    assert behaviour(server) == server.fresh[0]
+
+
 @pytest.mark.parametrize(
     ("opening", "closing"),
     [

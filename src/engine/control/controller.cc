@@ -142,10 +142,11 @@ void Controller::Do(const Release& command) {
 }
 
 void Controller::Do(const Restore& command) {
+  // The update's second copy of the weights may lie in the memory that the cache needs back.
+  if (command.memory.cache && released_.cache) SettleImplicitUpdate();
   Together(pace_.group(), [&] { model_.Restore(command.memory); });
   released_.weights &= !command.memory.weights;
   released_.cache &= !command.memory.cache;
-  if (!suspended()) SettleImplicitUpdate();
 }
 
 void Controller::Do(const Begin& /*command*/) {
