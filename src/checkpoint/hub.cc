@@ -58,11 +58,9 @@ bool IsPlainPath(std::string_view path, int max_parts) {
 // The files that OpenCheckpoint() would read, given the names of all files at the model's top.
 // Where those include an index, it must be in `snapshot`.
 std::set<std::string> WeightFiles(const fs::path& snapshot, const std::set<std::string>& files) {
+  if (files.contains(kWhole)) return {kWhole};
+  if (!files.contains(kIndex)) return {};
   std::set<std::string> weights;
-  if (!files.contains(kIndex)) {
-    if (files.contains(kWhole)) weights.insert(kWhole);
-    return weights;
-  }
   nlohmann::json index = ReadJsonFile(snapshot / kIndex);
   for (const nlohmann::json& shard : index["weight_map"]) {
     const std::string name = shard.is_string() ? shard.get<std::string>() : "";

@@ -193,6 +193,14 @@ def test_weights_that_could_not_be_loaded_are_refused_before_they_are_downloaded
     assert_answers(hub.generate(HF_HUB_OFFLINE="1"))
 
 
+def test_a_single_file_beats_an_index_that_was_left_behind(hub):
+    for shard in SHARDS:
+        del hub.files[shard]
+    hub.files["model.safetensors"] = (EMBEDDED_MODEL / "model.safetensors").read_bytes()
+    assert_answers(hub.generate())
+    assert_answers(hub.generate(HF_HUB_OFFLINE="1"))
+
+
 def test_huggingface_hub_reads_our_cache(hub):
     assert_answers(hub.generate())
     script = f"""from huggingface_hub import scan_cache_dir, snapshot_download
