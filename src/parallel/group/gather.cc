@@ -36,13 +36,13 @@ std::vector<std::string> Group::Gather(const std::string& own) {
   return all;
 }
 
-void Group::Agree(const std::vector<Setting>& settings) {
+void Group::Agree(const std::vector<RankSetting>& settings) {
   const std::vector<std::string> all = Gather(wire::Encode(settings));
-  const auto first = wire::Decode<std::vector<Setting>>(all[0]);
+  const auto first = wire::Decode<std::vector<RankSetting>>(all[0]);
   for (int other = 1; other < ranks(); ++other) {
-    const auto theirs = wire::Decode<std::vector<Setting>>(all[other]);
+    const auto theirs = wire::Decode<std::vector<RankSetting>>(all[other]);
     for (const auto& [name, value] : first) {
-      const auto found = std::ranges::find(theirs, name, &Setting::name);
+      const auto found = std::ranges::find(theirs, name, &RankSetting::name);
       const std::string their_value = found == theirs.end() ? "unknown" : found->value;
       if (their_value != value) throw ConfigError(Mismatch(name, other, their_value, value));
     }

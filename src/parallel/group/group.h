@@ -36,7 +36,7 @@ enum class Topic : uint8_t {
   kReport,
 };
 
-struct Setting {
+struct RankSetting {
   std::string name;
   std::string value;
 };
@@ -88,7 +88,7 @@ class Group {
   // Every rank calls these, in the same order. The result is by rank.
   std::vector<std::string> Gather(const std::string& own);
   // Throws ConfigError, naming the first that differs between ranks.
-  void Agree(const std::vector<Setting>& settings);
+  void Agree(const std::vector<RankSetting>& settings);
   // Sleeps until any rank is woken. A Gather() must follow.
   void RestTogether();
 
