@@ -259,7 +259,7 @@ SamplingDefaults ReadSamplingDefaults(const ConfigFile& file) {
       .top_k = file.Int("top_k", -1, std::numeric_limits<int>::max()),
       .top_p = file.Number("top_p", 0, 1),
       .min_p = file.Number("min_p", 0, 1),
-      .repetition_penalty = file.Number("repetition_penalty", 1e-6, 1e6),
+      .repetition_penalty = file.Number("repetition_penalty", 1e-3, 1e3),
   };
   if (defaults.top_k == -1) defaults.top_k = 0;
   return defaults;

@@ -112,6 +112,9 @@ TEST(ConfigTest, SamplingDefaultsAreOnlyThoseThatTheFileSets) {
   EXPECT_FALSE(defaults.top_p || defaults.min_p);
   EXPECT_TRUE(FailsNaming([] { Read("llama", "", R"({"top_p": 95})"); },
                           {"generation_config.json: top_p is 95"}));
+  // Every request that took this default would be refused.
+  EXPECT_TRUE(FailsNaming([] { Read("llama", "", R"({"repetition_penalty": 5000})"); },
+                          {"generation_config.json: repetition_penalty is 5000"}));
 }
 
 ModelConfig ReadRope(const std::string& keys) {
