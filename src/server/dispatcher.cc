@@ -10,8 +10,7 @@ namespace waybill {
 namespace {
 
 constexpr int kWorkers = 4;
-// A pause that waits holds its worker, and retries of it must leave one for the resume. They
-// start as needed, since the allocator keeps, for each thread, the room of its largest upload.
+// A pause that waits holds its worker, and retries of it must leave one for the resume.
 constexpr int kMostControlWorkers = 32;
 constexpr size_t kMaxBacklog = 65536;
 

@@ -35,6 +35,15 @@ def test_every_route_bounds_the_depth_of_its_json(frugal):
     assert memory_mib(frugal.process.pid, "VmHWM") < 200
 
 
+def test_the_memory_of_a_large_body_goes_back_to_the_system():
+    body = b'{"padding": "' + b"a" * (12 << 20) + b'"}'
+    with serve("--threads", 1) as server:
+        before = memory_mib(server.process.pid, "RssAnon")
+        for path in [*ROUTES, "/weights/upload", "/update_weights"] * 3:
+            assert server.http.post(path, content=body).status_code == 400
+        wait_until(lambda: memory_mib(server.process.pid, "RssAnon") < before + 10)
+
+
 @pytest.mark.parametrize("part", [b"[],", b'"",', b'{"": 0},'])
 def test_a_body_of_tiny_parts_is_bounded(server, part):
     body = b'{"prompt": [' + part * (1 << 22) + b"0]}"
