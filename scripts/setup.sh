@@ -2,7 +2,7 @@
 # Sourced by the other scripts: makes the environments and the build, each only when out of date.
 # Progress goes to standard error, so that standard output is waybill's alone.
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+root=$(cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd) # -P: `scripts` may be reached by a link.
 environments=${WAYBILL_ENV_DIR:-$root/.env}
 preset=${WAYBILL_PRESET:-release}
 build_dir=$root/build/$preset
@@ -36,6 +36,7 @@ then open a new shell and try again."
 # install_environment NAME FILE [PACKAGE...]
 install_environment() {
   local prefix=$environments/$1 file=$2 wanted installer packages requirements
+  [[ -r $file ]] || fail "$file cannot be read; run this from a whole clone"
   # The three installers agree on package arguments, but not on how they read a file.
   mapfile -t packages < <(sed -n 's/^  - \([^ :]*\)\( *#.*\)\{0,1\}$/\1/p' "$file")
   mapfile -t requirements < <(sed -n 's/^      - \([^ ]*\).*/\1/p' "$file")
