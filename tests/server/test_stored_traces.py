@@ -20,7 +20,7 @@ from server.calls import (
     error_of,
     metrics,
     open_choices,
-    parse_events,
+    pieces_of,
     raw_post,
     stream,
     wait_until,
@@ -140,16 +140,17 @@ def test_a_failed_put_fails_its_request_alone(tmp_path):
 
 
 def test_shutdown_aborts_answers_and_stores_the_open_requests(tmp_path):
-    request = ENDLESS | {"user": "cut", "return_token_ids": True}
+    request = ENDLESS | {"n": 200, "return_token_ids": True}
     flags = [*replay_flags(tmp_path), "--threads", 1, "--max-num-seqs", 4]
     with serve(*flags) as server, ThreadPoolExecutor() as pool:
-        whole = pool.submit(server.post, COMPLETIONS, **request | {"n": 200})
+        whole = pool.submit(server.post, COMPLETIONS, **request, user="cut")
         wait_until(lambda: metrics(server)["fastdeploy:generation_tokens_total"] > 0)
-        queued = pool.submit(server.http.post, COMPLETIONS, json={"prompt": "a", "stream": True})
-        wait_until(lambda: metrics(server)["fastdeploy:num_requests_waiting"] > 196)
+        queued = pool.submit(stream, server, COMPLETIONS, **request, user="queued")
+        wait_until(lambda: open_choices(server) > 200)
         assert server.stop() == 0
         choices = whole.result()["choices"]
-        (event,) = parse_events(queued.result().text)
-    assert choices[-1]["finish_reason"] == event["choices"][0]["finish_reason"] == "abort"
+        # Requests are aborted one by one, so its first choices may start in between.
+        (never_started,) = pieces_of(queued.result(), 199)
+    assert choices[-1]["finish_reason"] == never_started["finish_reason"] == "abort"
     assert_stored(tmp_path, "cut", choices[0])
-    assert not (tmp_path / event["id"]).exists()
+    assert not (tmp_path / "queued@199").exists()

@@ -106,7 +106,6 @@ UNBOUNDED = {
     "output": ("{% set s = 'a' * 99999 %}" + repeating("{{ s }}"), "longer than"),
     "list": ("{{ [1, 2] * 10 ** 12 }}", "more than 1048576 items"),
     "integer": ("{{ 9 ** 99999999999 }}", "128 bits"),
-    "steps": ("{% set r = range(9999) %}" + repeating("{% for j in r %}{% endfor %}"), "steps"),
     "kept loop": (repeating("{% set a.x = loop %}") + "{{ a.x.last }}", "has ended"),
     "kept macro": (
         repeating("{% macro f() %}{{ i }}{% endmacro %}{% set a.x = f %}") + "{{ a.x() }}",
@@ -153,11 +152,18 @@ def test_the_work_of_a_rendering_is_bounded_in_all(name):
     assert "too much work" in render(flag=LARGE + COSTLY[name])["error"]
 
 
+ROOM_TO_WORK = {"text": "a" * 10**6}
+
+
+def test_a_large_input_buys_no_more_steps():
+    source = "{% set r = range(9999) %}" + repeating("{% for j in r %}{% endfor %}")
+    assert "more than 10000000 steps" in render(flag=source, variables=ROOM_TO_WORK)["error"]
+
+
 def test_the_values_that_live_at_once_are_bounded_in_all():
-    room_to_work = {"text": "a" * 10**6}
     strings = "{{ range(99)|map('center', 10**7)|list|length }}"
     arguments = "{% macro f() %}{{ f(*varargs) }}{% endmacro %}{{ f(*[0] * 10**6) }}"
     for source in strings, arguments:
-        assert "more than 512 MiB" in render(flag=source, variables=room_to_work)["error"]
+        assert "more than 512 MiB" in render(flag=source, variables=ROOM_TO_WORK)["error"]
     in_turn = "{% for i in range(999) %}{% set copy = text ~ i %}{% endfor %}"
-    assert render(flag=in_turn, variables=room_to_work) == {"text": ""}
+    assert render(flag=in_turn, variables=ROOM_TO_WORK) == {"text": ""}

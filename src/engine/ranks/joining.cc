@@ -29,7 +29,7 @@ Topology TopologyOf(const ParallelOptions& options) {
 
 // Whatever has a say in a result's bits, or in the size of what ranks send each other.
 std::vector<RankSetting> SettingsOf(const EngineOptions& options, bool on_gpu,
-                                const DecoderShape& shape) {
+                                    const DecoderShape& shape) {
   const ParallelOptions& parallel = options.parallel;
   const Quantization& quantization = shape.quantization;
   const std::hash<std::string> hash;
