@@ -18,6 +18,7 @@
 #include "checkpoint/http_client.h"
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_settings.h"
+#include "checkpoint/safetensors.h"
 
 namespace waybill {
 namespace {
@@ -25,8 +26,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kConfig = "config.json";
-constexpr const char* kWhole = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr std::string_view kDraftFolder = "mtp/";  // Where -Paddle has the draft layer.
 constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";
 // The config comes last, so a snapshot that has it has the others.
@@ -58,15 +57,15 @@ bool IsPlainPath(std::string_view path, int max_parts) {
 // The files that OpenCheckpoint() would read, given the names of all files at the model's top.
 // Where those include an index, it must be in `snapshot`.
 std::set<std::string> WeightFiles(const fs::path& snapshot, const std::set<std::string>& files) {
-  if (files.contains(kWhole)) return {kWhole};
-  if (!files.contains(kIndex)) return {};
+  if (files.contains(kSingleFile)) return {kSingleFile};
+  if (!files.contains(kIndexFile)) return {};
   std::set<std::string> weights;
-  nlohmann::json index = ReadJsonFile(snapshot / kIndex);
+  nlohmann::json index = ReadJsonFile(snapshot / kIndexFile);
   for (const nlohmann::json& shard : index["weight_map"]) {
     const std::string name = shard.is_string() ? shard.get<std::string>() : "";
     if (!IsPlainName(name)) {
       throw FileError(fmt::format("{} names the shard {:?}, which is no plain file name",
-                                  (snapshot / kIndex).string(), name));
+                                  (snapshot / kIndexFile).string(), name));
     }
     weights.insert(name);
   }
@@ -167,9 +166,9 @@ class Resolver {
       if (listing.files.contains(file)) Fetch(listing.commit, file);
     }
     if (options_.weights) {
-      if (listing.files.contains(kIndex)) Fetch(listing.commit, kIndex);
+      if (listing.files.contains(kIndexFile)) Fetch(listing.commit, kIndexFile);
       const std::set<std::string> weights = WeightFiles(snapshot, listing.files);
-      if (weights.empty()) ThrowLacks(fmt::format("weights in {} or {}", kWhole, kIndex));
+      if (weights.empty()) ThrowLacks(fmt::format("weights in {} or {}", kSingleFile, kIndexFile));
       for (const std::string& file : listing.draft_files) Fetch(listing.commit, file);
       for (const std::string& file : weights) Fetch(listing.commit, file);
     }

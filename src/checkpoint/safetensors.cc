@@ -27,8 +27,6 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 // Room for 200,000 tensors. It bounds what parsing a header can allocate.
 constexpr uint64_t kMaxHeaderBytes = 32 << 20;
 
-constexpr std::string_view kSingleFile = "model.safetensors";
-
 struct TypeInfo {
   std::string_view name;
   size_t size;

@@ -16,7 +16,8 @@
 
 namespace waybill {
 
-constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 // The floats come first, in the order of DType.
 enum class StoredType : uint8_t { kF32, kF16, kBf16, kE4m3, kInt8, kUint8, kInt32, kInt64 };
