@@ -12,10 +12,14 @@ namespace {
 std::atomic<int64_t> allocations;  // NOLINT(*-avoid-non-const-global-variables): of the process.
 }  // namespace
 
-// NOLINTBEGIN(*-no-malloc, *-owning-memory): these stand in for the standard ones.
-void* operator new(size_t bytes) {
+// NOLINTBEGIN(*-no-malloc, *-owning-memory): these stand in for the standard ones. The plain delete
+// frees what either new gave, so a sanitizer's own version of neither may stay.
+void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
-  if (void* memory = std::malloc(bytes)) return memory;
+  return std::malloc(bytes);
+}
+void* operator new(size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
   throw std::bad_alloc();
 }
 void operator delete(void* memory) noexcept { std::free(memory); }
